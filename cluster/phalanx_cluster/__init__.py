@@ -1,0 +1,1 @@
+"""Many nodes at once: the local launcher, fault injection and summaries."""

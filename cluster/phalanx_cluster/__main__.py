@@ -1,0 +1,3 @@
+from phalanx_cluster.cli import main
+
+main()

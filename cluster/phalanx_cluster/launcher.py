@@ -1,0 +1,200 @@
+"""`phalanx cluster`: start the nodes, follow them, end their faults on time, and write the summary."""
+
+import contextlib
+import signal
+import sys
+import time
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+
+from phalanx import aggregation, storage, tasks, topology
+from phalanx.config import Run
+from phalanx.daemon.node import Result
+from phalanx.errors import PhalanxError
+from phalanx.protocol.messages import Event
+from phalanx_cluster.processes import LocalProcesses
+from phalanx_cluster.progress import Display
+from phalanx_cluster.record import Record
+from phalanx_cluster.reports import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
+from phalanx_cluster.schedule import LASTING, Schedule
+
+RUNNING = ("starting", "waiting", "training")
+IDLE_SECONDS = 2.0
+"""When every running node has waited this long for absent members, the launcher steps in."""
+STOP_SECONDS = 30.0
+
+
+def launch(run: Run, folder: Path, resume: bool) -> int:
+    """Run the cluster to its end, and return the exit status."""
+    began = time.monotonic()
+    torch.set_num_threads(1)
+    topology.build(run)
+    aggregation.create(run.aggregation.rule, 0.0)
+    tasks.preload(run)
+    claim(folder, resume)
+    launcher = Launcher(run, LocalProcesses(run, folder), began)
+    launcher.supervise()
+    storage.write_json(folder / "summary.json", launcher.record.summary())
+    launcher.display.conclude(folder)
+    if launcher.failure:
+        print(f"error: {launcher.failure}", file=sys.stderr)
+        return 1
+    if launcher.interrupted:
+        launcher.display.say(f"Stopped. To go on, add: --out {folder} --resume")
+        return 128 + launcher.interrupted
+    return 0
+
+
+def claim(folder: Path, resume: bool) -> None:
+    """Make sure that `folder` exists, and that a new run would overwrite nothing in it."""
+    try:
+        used = folder.is_dir() and any(folder.iterdir())
+        if used and not resume:
+            raise PhalanxError(f"{folder} is not empty; choose another --out, or add --resume to go on with its run")
+        if resume and not any(folder.glob("*/checkpoints")):
+            raise PhalanxError(f"{folder} holds no checkpoint to resume from")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PhalanxError(f"cannot use {folder} for results: {error.strerror}") from None
+
+
+class Launcher:
+    def __init__(self, run: Run, processes: LocalProcesses, began: float) -> None:
+        self.record = Record(run)
+        self.display = Display(self.record)
+        self.failure: str | None = None
+        self.interrupted = 0
+        """The number of the signal that stopped the run, if one did."""
+        self._run, self._processes, self._began = run, processes, began
+        self._schedule = Schedule(run.faults)
+        self._pipes: dict[str, Connection] = {}
+        self._busy_at = began
+        self._kill_at: float | None = None
+
+    def supervise(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._interrupt)
+        self.display.say(f"Starting {len(self._run.members)} nodes over mutual TLS.")
+        try:
+            for name in self._run.members:
+                self._start(name)
+            with self.display.showing():
+                while self._pipes or (self._schedule.pending() and not self._kill_at):
+                    names: dict[object, str] = {pipe: name for name, pipe in self._pipes.items()}
+                    for pipe in wait(self._pipes.values(), timeout=0.05):
+                        self._read(names[pipe])
+                    self._steer(time.monotonic())
+                    self.display.refresh()
+        finally:
+            self._processes.close()
+
+    def _start(self, name: str) -> None:
+        self._pipes[name] = self._processes.start(name, self._schedule.over())
+        self.record.nodes[name].state = "starting"
+
+    def _read(self, name: str) -> None:
+        node = self.record.nodes[name]
+        try:
+            report: Report = self._pipes[name].recv()
+        except (EOFError, OSError):
+            self._note_exit(name)
+            return
+        match report:
+            case Progress(round, started, idle) if node.state in RUNNING:
+                node.round, node.state = round, "waiting" if idle else "training"
+                if started and self.record.startup_seconds is None:
+                    self.record.startup_seconds = time.monotonic() - self._began
+            case Metrics(values):
+                node.accuracy = values["accuracy"]
+            case Event():
+                self.record.add_event(name, report)
+                self.display.event(name, report)
+            case Result():
+                self.record.add_result(name, report)
+            case Failed(message):
+                self._fail(name, message)
+                self._stop()
+            case Elapsed(index):
+                self._schedule.elapsed.add(index)
+            case Struck(index, round):
+                self._note_strike(name, index, round)
+
+    def _note_exit(self, name: str) -> None:
+        self._pipes.pop(name).close()
+        node, status = self.record.nodes[name], self._processes.reap(name)
+        if node.state == "frozen":
+            node.state = "killed"
+        elif node.state in RUNNING and self._kill_at:
+            node.state = "stopped"
+        elif node.state in RUNNING:
+            self._fail(name, f"its process ended unexpectedly, with status {status}")
+
+    def _fail(self, name: str, message: str) -> None:
+        self.record.nodes[name].state = "failed"
+        self.failure = self.failure or f"{name}: {message}"
+
+    def _note_strike(self, name: str, index: int, round: int) -> None:
+        fault, node = self._run.faults[index], self.record.nodes[name]
+        if state := {"kill": "killed", "restart": "killed", "freeze": "frozen"}.get(fault.kind):
+            node.state, node.round = state, round
+        if index not in self._schedule.struck:
+            self._schedule.struck[index] = time.monotonic()
+            self.record.add_fault(fault, round)
+            self.display.fault(fault, f"round {round}: injected fault")
+
+    def _steer(self, now: float) -> None:
+        if self.interrupted:
+            self._stop()
+        if self._kill_at:
+            if now >= self._kill_at:
+                self._signal_all(signal.SIGKILL)
+            return
+        states = {self.record.nodes[name].state for name in self._pipes}
+        if states - {"waiting", "frozen"}:
+            self._busy_at = now
+        stuck = now - self._busy_at >= IDLE_SECONDS
+        if self._schedule.pending():
+            for index in self._schedule.due(now, stuck):
+                self._heal(index)
+                self._busy_at = now
+        elif states == {"frozen"}:
+            self._signal_all(signal.SIGKILL)
+        elif stuck and (self._schedule.struck or len(self._pipes) < len(self._run.members)):
+            self._order(GiveUp())
+            self._busy_at = now
+
+    def _heal(self, index: int) -> None:
+        fault = self._run.faults[index]
+        if fault.kind in LASTING:
+            self._order(Heal(index))
+        elif fault.kind == "freeze":
+            self.record.nodes[fault.targets[0]].state = "training"
+            self._processes.signal(fault.targets[0], signal.SIGCONT)
+        elif fault.node in self._pipes:
+            return  # Its process has not quite died yet.
+        else:
+            self._start(fault.targets[0])
+        self._schedule.healed.add(index)
+        self.display.fault(fault, "end of fault")
+
+    def _order(self, order: Order) -> None:
+        for pipe in self._pipes.values():
+            with contextlib.suppress(OSError):
+                pipe.send(order)
+
+    def _interrupt(self, number: int, _: object) -> None:
+        if self.interrupted:
+            self._kill_at = time.monotonic()  # The second Ctrl-C does not wait for checkpoints.
+        self.interrupted = number
+
+    def _stop(self) -> None:
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + STOP_SECONDS
+            self._signal_all(signal.SIGTERM)
+
+    def _signal_all(self, number: signal.Signals) -> None:
+        for name in self._pipes:
+            frozen = self.record.nodes[name].state == "frozen"
+            self._processes.signal(name, signal.SIGKILL if frozen else number)

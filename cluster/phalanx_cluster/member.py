@@ -1,0 +1,95 @@
+"""The life of one node's process in a cluster."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from phalanx.config import Phase, Run
+from phalanx.daemon import process
+from phalanx.daemon.hooks import Hooks
+from phalanx.daemon.node import Node
+from phalanx.errors import PhalanxError
+from phalanx.protocol.messages import Event
+from phalanx.transport.identity import Identity
+from phalanx_cluster.faults import Injector
+from phalanx_cluster.reports import Failed, GiveUp, Heal, Metrics, Progress, Report
+
+PROGRESS_SECONDS = 0.2
+PR_SET_PDEATHSIG = 1
+
+
+class Reporter(Hooks):
+    """Tells the launcher what the node does, injects its faults, and takes the launcher's orders."""
+
+    def __init__(self, run: Run, name: str, over: set[int], pipe: Connection) -> None:
+        self._pipe = pipe
+        self._lock = threading.Lock()
+        self._injector = Injector(run.faults, name, over, self.report) if run.faults else None
+        if self._injector and any(fault.kind == "partition" for fault in run.faults):
+            self.gate = self._injector.gate
+
+    def report(self, report: Report) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._pipe.send(report)
+
+    def attach(self, node: Node) -> None:
+        asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._obey, node)
+        self._progress(node)
+
+    def phase(self, round: int, phase: Phase) -> None:
+        if self._injector:
+            self._injector.phase(round, phase)
+
+    def event(self, event: Event) -> None:
+        self.report(event)
+
+    def metrics(self, values: dict[str, Any]) -> None:
+        self.report(Metrics(values))
+
+    def _progress(self, node: Node) -> None:
+        rounds = node.exchange.rounds
+        self.report(Progress(node.round, rounds.started, not rounds.started or rounds.alone_since is not None))
+        asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, node)
+
+    def _obey(self, node: Node) -> None:
+        try:
+            order = self._pipe.recv()
+        except (EOFError, OSError):
+            os._exit(1)  # The launcher is dead.
+        match order:
+            case Heal(fault) if self._injector:
+                self._injector.heal(fault)
+            case GiveUp():
+                node.exchange.rounds.lose_patience()
+
+
+def die_with(launcher: int) -> None:
+    """A node that is frozen, or still loading, cannot notice that its pipe has closed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != launcher:
+        os._exit(1)
+
+
+def main(run: Run, identity: Identity, folder: Path, over: set[int], pipe: Connection) -> None:
+    # Ctrl-C reaches the whole process group, and it is the launcher's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    logging.getLogger("phalanx").setLevel(logging.ERROR)
+    reporter = Reporter(run, identity.name, over, pipe)
+    address = next(peer.address for peer in run.peers if peer.name == identity.name)
+    try:
+        reporter.report(process.serve(Node(run, identity, folder, reporter), address))
+    except PhalanxError as error:
+        reporter.report(Failed(str(error)))
+    except Exception:
+        reporter.report(Failed(traceback.format_exc().rstrip()))

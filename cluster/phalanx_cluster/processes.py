@@ -1,0 +1,102 @@
+"""Nodes as processes on this machine, with free ports and throwaway keys."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import torch
+
+from phalanx.config import Peer, Run
+from phalanx.daemon import process
+from phalanx.transport import identity
+from phalanx_cluster import member
+
+
+def enrol(run: Run, addresses: dict[str, str]) -> tuple[Run, dict[str, identity.Identity]]:
+    """`run` with these addresses and fresh keys, which outlive this call only in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = {name: identity.generate(name, Path(folder)) for name in run.members}
+        certificates = {name: certificate.read_bytes() for name, (_, certificate) in files.items()}
+        identities = {name: identity.Identity(name, key.read_bytes(), certificates) for name, (key, _) in files.items()}
+    peers = [Peer(name=name, certificate=files[name][1], address=addresses[name]) for name in run.members]
+    return run.model_copy(update={"peers": peers}), identities
+
+
+def reserve_port() -> socket.socket:
+    """A bound socket that is not listening.
+
+    On Linux a node can still listen on its port, but no outgoing connection can take it meanwhile.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+class LocalProcesses:
+    """Forks nodes from the launcher, so that they share its torch and its data and start in milliseconds.
+
+    That is safe because the launcher itself never starts gRPC, a thread or a parallel torch operation.
+    """
+
+    def __init__(self, run: Run, folder: Path) -> None:
+        self._holders = {name: reserve_port() for name in run.members}
+        addresses = {name: f"127.0.0.1:{holder.getsockname()[1]}" for name, holder in self._holders.items()}
+        if sys.platform != "linux":
+            for holder in self._holders.values():
+                holder.close()
+        self._run, self._identities = enrol(run, addresses)
+        self._folder = folder
+        self._processes: dict[str, BaseProcess] = {}
+        self._pipes: list[Connection] = []
+        process.tune_allocator()
+        gc.freeze()  # Otherwise each node's collector would touch, and so copy, the pages that they share.
+
+    def start(self, name: str, over: set[int]) -> Connection:
+        """Start a node and return its pipe, which closes when the node ends."""
+        ours, theirs = multiprocessing.Pipe()
+        self._pipes.append(ours)
+        child = multiprocessing.get_context("fork").Process(
+            target=self._child, args=(name, over, theirs, os.getpid()), name=name
+        )
+        child.start()
+        theirs.close()
+        self._processes[name] = child
+        return ours
+
+    def signal(self, name: str, number: signal.Signals) -> None:
+        child = self._processes[name]
+        if child.pid and child.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, number)
+
+    def reap(self, name: str) -> int | None:
+        """The exit status of a node whose pipe has closed."""
+        child = self._processes[name]
+        child.join(5)
+        child.kill()
+        child.join()
+        return child.exitcode
+
+    def close(self) -> None:
+        for child in self._processes.values():
+            child.kill()
+            child.join()
+        for holder in self._holders.values():
+            holder.close()
+
+    def _child(self, name: str, over: set[int], pipe: Connection, launcher: int) -> None:
+        member.die_with(launcher)
+        for other in self._pipes:
+            other.close()
+        os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // len(self._identities)))
+        member.main(self._run, self._identities[name], self._folder / name, over, pipe)

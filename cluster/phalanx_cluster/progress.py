@@ -1,0 +1,90 @@
+"""Showing a cluster's progress: a live table on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from phalanx.config import Fault
+from phalanx.protocol.messages import Event
+from phalanx.telemetry import describe
+from phalanx_cluster.record import Record
+
+REDRAW_SECONDS = 0.2
+COLOURS = {"finished": "green", "killed": "red", "failed": "red", "frozen": "cyan", "waiting": "yellow"}
+
+
+class Display:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        # No refresh thread: the launcher forks, and a fork must not catch another thread holding a lock.
+        self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+        self._tenths, self._drawn = 0, 0.0
+        self._said: set[tuple[str | None, str]] = set()
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if not self._console.is_terminal:
+            yield
+            return
+        with self._live:
+            yield
+            self._live.update(self._table(), refresh=True)
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def fault(self, fault: Fault, news: str) -> None:
+        """A fault began or ended, so what the others then observe of its nodes is worth saying again."""
+        self._said = {said for said in self._said if said[0] not in fault.targets}
+        self.say(f"{news}: {fault.kind} {', '.join(fault.targets)}")
+
+    def event(self, node: str, event: Event) -> None:
+        """Every neighbour observes the same thing, and one line is enough."""
+        if (said := (event.peer or node, event.kind)) not in self._said:
+            self._said.add(said)
+            self.say(f"{node}: {describe(event)}")
+
+    def refresh(self) -> None:
+        if self._live.is_started:
+            if time.monotonic() - self._drawn >= REDRAW_SECONDS:
+                self._drawn = time.monotonic()
+                self._live.update(self._table(), refresh=True)
+            return
+        training = [node for node in self._record.nodes.values() if node.state == "training"]
+        round, rounds = min((node.round for node in training), default=0), self._record.run.rounds
+        if self._tenths < 10 * round // rounds < 10:
+            self._tenths = 10 * round // rounds
+            scores = [node.accuracy for node in training if node.accuracy is not None]
+            accuracy = f", mean accuracy {fmean(scores):.1%}" if scores else ""
+            self.say(f"round {round} of {rounds}: {len(training)} nodes training{accuracy}")
+
+    def conclude(self, folder: Path) -> None:
+        summary, nodes = self._record.summary(), self._record.nodes.values()
+        parts = [f"{sum(node.state == 'finished' for node in nodes)} of {len(nodes)} nodes finished"]
+        if accuracy := summary["accuracy"]:
+            parts.append(f"mean test accuracy {accuracy['mean']:.1%} (lowest {accuracy['min']:.1%})")
+        if pace := summary["rounds_per_second"]:
+            parts.append(f"{pace:.4g} rounds per second")
+        self.say(f"{', '.join(parts)}.\nResults are in {folder}")
+
+    def _table(self) -> Table:
+        table = Table("node", "state", "", "round", "accuracy", box=None)
+        rounds = self._record.run.rounds
+        for name, node in self._record.nodes.items():
+            table.add_row(
+                name,
+                Text(node.state, COLOURS.get(node.state, "")),
+                ProgressBar(rounds, node.round, width=30),
+                f"{node.round}/{rounds}",
+                "" if node.accuracy is None else f"{node.accuracy:.1%}",
+            )
+        return table

@@ -1,0 +1,69 @@
+"""What is known about a run of many nodes, and its summary."""
+
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from phalanx.config import Fault, Run
+from phalanx.daemon.node import Result
+from phalanx.protocol.messages import Event
+
+
+@dataclass
+class NodeRecord:
+    state: str = "starting"
+    """Then "training", "waiting" or "frozen"; and at last "finished", "stopped", "killed" or "failed"."""
+    round: int = 0
+    accuracy: float | None = None
+    result: Result | None = None
+
+
+@dataclass
+class Record:
+    run: Run
+    nodes: dict[str, NodeRecord] = field(init=False)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    faults: list[dict[str, Any]] = field(default_factory=list)
+    startup_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self.nodes = {name: NodeRecord() for name in self.run.members}
+
+    def add_event(self, node: str, event: Event) -> None:
+        self.events.append({"round": event.round, "node": node, **asdict(event)})
+
+    def add_fault(self, fault: Fault, round: int) -> None:
+        self.faults.append({"kind": fault.kind, "nodes": fault.targets, "round": round, "phase": fault.phase})
+
+    def add_result(self, node: str, result: Result) -> None:
+        # A stranded node has a sound model, and nothing but the faults around it cut its run short.
+        state = "stopped" if result.state == "stopped" else "finished"
+        self.nodes[node] = NodeRecord(state, result.round, result.score.accuracy, result)
+
+    def summary(self) -> dict[str, Any]:
+        """The contents of summary.json, which docs/cluster.md describes."""
+        finished = {
+            name: node.result
+            for name in self.run.honest
+            if (node := self.nodes[name]).state == "finished" and node.result
+        }
+        accuracies = [result.score.accuracy for result in finished.values() if result.score.accuracy is not None]
+        faulty = {name for fault in self.run.faults for name in fault.targets}
+        paces = [result.rounds_per_second for result in finished.values()]
+        longest = [result.longest_round_seconds for name, result in finished.items() if name not in faulty]
+        return {
+            "accuracy": {"mean": fmean(accuracies), "min": min(accuracies)} if accuracies else None,
+            "rounds_per_second": min(filter(None, paces), default=None),
+            "longest_round_seconds": max(filter(None, longest), default=None),
+            "startup_seconds": self.startup_seconds,
+            "nodes": {name: _describe(node) for name, node in self.nodes.items()},
+            "events": sorted(self.events, key=lambda event: event["round"]),
+            "faults": self.faults,
+        }
+
+
+def _describe(node: NodeRecord) -> dict[str, Any]:
+    entry = {"state": node.state, "round": node.round, "accuracy": None}
+    if node.result:
+        entry |= asdict(node.result.score) | {"rounds_per_second": node.result.rounds_per_second}
+    return entry

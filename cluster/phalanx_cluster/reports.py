@@ -1,0 +1,54 @@
+"""What the launcher and a node's process say to each other over their pipe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.daemon.node import Result
+from phalanx.protocol.messages import Event
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int
+    started: bool
+    idle: bool
+    """It waits for members that are not there: before the start, or alone."""
+
+
+@dataclass(frozen=True)
+class Metrics:
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Struck:
+    """Fault number `fault` is striking this node."""
+
+    fault: int
+    round: int
+
+
+@dataclass(frozen=True)
+class Elapsed:
+    """This node has reached the round at which fault number `fault` ends."""
+
+    fault: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    message: str
+
+
+@dataclass(frozen=True)
+class Heal:
+    fault: int
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Nobody else is coming."""
+
+
+Report = Progress | Metrics | Event | Struck | Elapsed | Failed | Result
+Order = Heal | GiveUp

@@ -1,0 +1,21 @@
+"""Serverless PyTorch training for sites that cannot pool data, where some lie and some vanish."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from phalanx.errors import PhalanxError
+
+if TYPE_CHECKING:
+    from phalanx.aggregation import aggregate
+    from phalanx.learning.task import NodeInfo, Task
+
+__all__ = ["NodeInfo", "PhalanxError", "Task", "aggregate"]
+
+# These load on first use, so that `phalanx --help` does not wait for torch.
+_HOMES = {"NodeInfo": "phalanx.learning.task", "Task": "phalanx.learning.task", "aggregate": "phalanx.aggregation"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'phalanx' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,123 @@
+"""The default rule: remove, then clip, but around the neighbourhood's centre.
+
+The published rule shuts out an honest outlier for good, and lets one liar over budget set the radius.
+Here a removed neighbour loses only its vote on the centre. docs/rules.md gives the formulas.
+"""
+
+import math
+
+import numpy as np
+
+from phalanx.aggregation.rtc import remaining
+from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip
+from phalanx.aggregation.vectors import Array
+
+STEPS_AWAY = 5.0
+"""No neighbour counts as farther away than this many of the node's own steps."""
+STEP_DECAY = 0.99
+PULL_DECAY = 0.9
+FULL_TRUST_PULL = 0.4
+LEAST_TRUST = 0.05
+"""Above zero, or the two sides of a healed partition would never approach each other."""
+
+
+class Cloud:
+    """The bounded offsets as k + 1 points. The last is the node: at zero, as heavy as its heaviest edge."""
+
+    def __init__(self, around: Geometry, shrink: Array) -> None:
+        count = len(shrink)
+        self.gram = np.zeros((count + 1, count + 1))
+        self.gram[:count, :count] = around.gram * shrink * shrink[:, None]
+        self.own_weight = float(around.weights.max())
+
+    def weighted(self, weights: Array) -> Array:
+        return np.concatenate((weights, (self.own_weight,)))
+
+    def centred(self, masses: Array) -> tuple[Array, Array]:
+        """The points' Gram matrix about their mean under `masses`, and their distances from that mean."""
+        mean = masses / masses.sum()
+        along = self.gram @ mean
+        along -= along @ mean / 2
+        gram = self.gram - along - along[:, None]
+        return gram, np.sqrt(np.abs(gram.diagonal()))
+
+
+class RemoveThenClipPlus(Rule):
+    def weigh(self, around: Geometry) -> Weighing:
+        shrink = self._bound(around)
+        if not self.delta_max:
+            return Weighing(around.weights * shrink, shrink)
+        cloud = Cloud(around, shrink)
+        trust = self._doubt_pushers(around)
+        trust = trust * self._doubt_colluders(around, cloud, trust, shrink)
+        centre, distances, radius = self._remove(around, cloud, trust)
+        shares, kept = self._clip(around, trust, centre, distances, radius)
+        return Weighing(shares * shrink, kept * shrink)
+
+    def _bound(self, around: Geometry) -> Array:
+        """Step 1. The factors that cut each offset to a length that no liar can choose."""
+        bound = math.inf
+        if around.step is not None:
+            self.memory["step"] = max(around.step, STEP_DECAY * self.memory.get("step", 0.0))
+            bound = STEPS_AWAY * self.memory["step"]
+        if self.delta_max:
+            distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
+            left = distances[remaining(distances, weights, self.delta_max)]
+            if len(left):
+                bound = min(bound, 2 * left.max())
+            elif around.step is None:
+                bound = 0.0  # Every neighbour may be a liar, and nothing else gives a scale.
+        return clip(around.distances, bound)
+
+    def _doubt_pushers(self, around: Geometry) -> Array:
+        """Step 2. An honest neighbour has other data, so over time it pulls against the node's step."""
+        pulls: dict[str, float] = self.memory.setdefault("pulls", {})
+        if around.step:
+            scale = around.step * np.minimum(around.distances, 2 * around.step)
+            for name, pull in zip(around.names, (around.pull / (scale + TINY)).tolist(), strict=True):
+                pull = min(1.0, max(-1.0, pull))
+                pulls[name] = PULL_DECAY * pulls.get(name, pull) + (1 - PULL_DECAY) * pull
+        trust = [min(1.0, max(LEAST_TRUST, pulls.get(name, 1.0) / FULL_TRUST_PULL)) for name in around.names]
+        return np.array(trust) / max(trust)
+
+    def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array) -> Array:
+        """Step 3. Neighbours that point the same way from the centre share one neighbour's trust."""
+        masses = cloud.weighted(around.weights * trust)
+        gram, lengths = cloud.centred(cloud.weighted(masses[:-1] * shrink))
+        alike = np.minimum(1.0, np.maximum(0.0, gram) / (lengths * lengths[:, None] + TINY))
+        echoes = np.maximum(1.0, alike**3 @ masses / cloud.own_weight)
+        return np.minimum(1.0, _median(echoes, masses) / echoes[:-1])
+
+    def _remove(self, around: Geometry, cloud: Cloud, trust: Array) -> tuple[Array, Array, float]:
+        """Step 4. Spend what doubt left of the budget on the votes of the farthest.
+
+        Returns the centre as shares of the offsets, each neighbour's distance from it, and the radius.
+        """
+        weights = around.weights * ~around.virtual
+        masses = cloud.weighted(weights * trust)
+        budget = max(0.0, self.delta_max - weights @ (1 - trust))
+        farthest_first = (-cloud.centred(masses)[1][:-1]).argsort(kind="stable")
+        ranked = masses[farthest_first]
+        votes = masses.copy()
+        votes[farthest_first] = np.minimum(ranked, np.maximum(0.0, ranked.cumsum() - budget))
+        distances = cloud.centred(votes)[1]
+        if votes[:-1].sum() > 1e-9:
+            radius = _median(distances, masses)
+        else:
+            nearest = distances[:-1][~around.virtual].min(initial=math.inf)
+            radius = float(min(nearest, max(self.memory.get("radius", 0.0), 3 * (around.step or 0.0))))
+        self.memory["radius"] = radius
+        return votes[:-1] / votes.sum(), distances[:-1], radius
+
+    def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
+        """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
+        kept = trust * clip(distances, radius * (1.0 + around.virtual))
+        shares = around.weights * kept
+        return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
+
+
+def _median(values: Array, weights: Array) -> float:
+    """The weighted median. A tie between two values goes to the upper one."""
+    order = values.argsort()
+    below = weights[order].cumsum()
+    return float(values[order[below.searchsorted(below[-1] * (0.5 + 1e-9))]])

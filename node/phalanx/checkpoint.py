@@ -1,0 +1,113 @@
+"""Checkpoints on disk. Each is one safetensors file whose header holds JSON; docs/checkpoints.md has the format."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from phalanx import storage
+from phalanx.errors import PhalanxError
+
+FORMAT = 1
+KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    round: int
+    """The first round still to be run."""
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]
+
+
+class Damaged(Exception):
+    """A checkpoint file is not what was written."""
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a safetensors file atomically and durably. Raises OSError."""
+    with storage.replacing(path) as scratch:
+        try:
+            save_file(tensors, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+
+
+class Store:
+    """One node's checkpoints. `owner` says whose they are: the run's name, seed and layout, and the node."""
+
+    def __init__(self, folder: Path, owner: dict[str, Any]) -> None:
+        self._folder = folder
+        self._owner = owner
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Raises OSError, and then has cost no earlier checkpoint."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        earlier = self._paths()
+        text = json.dumps({"owner": self._owner, "round": checkpoint.round, "values": checkpoint.values})
+        metadata = {"format": str(FORMAT), "state": text, "sha256": _digest(text, checkpoint.tensors)}
+        serial = int(earlier[0].stem) + 1 if earlier else 0
+        write_tensors(self._folder / f"{serial:09}.safetensors", checkpoint.tensors, metadata)
+        for path in earlier[KEPT - 1 :]:
+            path.unlink()
+
+    def load(self, report_damage: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint, or None if none was ever written.
+
+        Damaged files that are passed over are renamed, so that they never displace a whole one.
+        Raises PhalanxError, with every file untouched, if there are checkpoints but none may be used.
+        """
+        damaged: dict[Path, Damaged] = {}
+        for path in self._paths():
+            try:
+                checkpoint = self._read(path)
+            except Damaged as damage:
+                damaged[path] = damage
+                continue
+            for bad, cause in damaged.items():
+                bad.rename(bad.with_suffix(".damaged"))
+                report_damage(f"{bad} is damaged ({cause}); resuming from round {checkpoint.round} instead")
+            for leftover in self._folder.glob(".*"):
+                leftover.unlink()  # A write that was cut short.
+            return checkpoint
+        if damaged:
+            raise PhalanxError(f"every checkpoint in {self._folder} is damaged; move the folder away to start afresh")
+        return None
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob("[0-9]" * 9 + ".safetensors"), reverse=True)
+
+    def _read(self, path: Path) -> Checkpoint:
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if int(metadata["format"]) > FORMAT:
+                    raise PhalanxError(
+                        f"{path} has format {metadata['format']}, and this release reads up to {FORMAT}; upgrade Phalanx"
+                    )
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+            if _digest(metadata["state"], tensors) != metadata["sha256"]:
+                raise Damaged("its checksum is wrong")
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise Damaged(error) from None
+        state = json.loads(metadata["state"])
+        for key, ours in self._owner.items():
+            if (theirs := state["owner"].get(key)) != ours:
+                difference = "model layout differs" if key == "layout" else f"{key} is {theirs!r}, not {ours!r}"
+                raise PhalanxError(f"{path} is from another run: its {difference}; choose another --out")
+        return Checkpoint(state["round"], tensors, state["values"])
+
+
+def _digest(text: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,178 @@
+"""The run file's schema. `phalanx.runfile` reads a file into it."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+
+MAX_NODES = 1000
+
+
+def _beside_run_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context["folder"] if info.context else Path()
+    return folder / path.expanduser()
+
+
+def check_name(name: str) -> str:
+    """Names become file names, so they hold nothing that a path or a shell would interpret."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
+        raise ValueError("a name is 1 to 63 letters, digits, '.', '_' or '-', and starts with one of the first two")
+    return name
+
+
+def check_address(address: str) -> str:
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError("an address looks like host:port or [::1]:port, with a port from 1 to 65535")
+    return address
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Address = Annotated[str, AfterValidator(check_address)]
+LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_run_file)]
+Seconds = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=1)]
+Edge = Annotated[list[str | int], Field(min_length=2, max_length=2)]
+Phase = Literal["step", "send", "wait", "mix"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class TaskSection(Section):
+    name: str = "digits"
+    model: Literal["logistic", "mlp", "cnn"] = "logistic"
+    data: LocalPath | None = None
+    partition: Literal["iid", "sorted", "shards", "dirichlet"] = "iid"
+    alpha: float = Field(0.3, gt=0)
+    options: dict[str, Any] = {}
+
+
+class Network(Section):
+    topology: str | list[Edge] = "complete"
+    nodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    p: float = Field(0.5, gt=0, le=1)
+    degree: Count = 4
+    codec: Literal["int8", "float32"] = "int8"
+    wait: Literal["adaptive", "all"] = "adaptive"
+    round_timeout: Seconds | None = None
+    patience: Seconds = 600.0
+    lost_after_rounds: Count = 10
+    lost_after_seconds: Seconds = 30.0
+    use_proxy: bool = False
+
+
+class Training(Section):
+    algorithm: Literal["dsgd"] = "dsgd"
+    lr: float = Field(0.1, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0)
+    batch_size: Count = 32
+    evaluate_every: Count | None = None
+
+
+class Aggregation(Section):
+    rule: str = "rtc+"
+    delta_max: float | None = Field(None, ge=0, lt=1)
+
+
+class FillIn(Section):
+    method: Literal["drop"] = "drop"
+
+
+class Checkpoints(Section):
+    every: Count | None = None
+
+
+class Attack(Section):
+    kind: Literal["none"] = "none"
+    nodes: int = Field(1, ge=0)
+    strength: float = Field(1.0, ge=0)
+
+
+class Fault(Section):
+    kind: Literal["kill", "restart", "freeze", "slow", "partition"]
+    node: Name | None = None
+    nodes: list[Name] = []
+    round: int = Field(ge=0)
+    phase: Phase = "step"
+    rounds: Count | None = None
+    seconds: Seconds | None = None
+    factor: float = Field(10.0, ge=1)
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.node] if self.node else self.nodes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "partition" and (self.node or not self.nodes):
+            raise ValueError("a partition takes `nodes`, the list of nodes on one side")
+        if self.kind != "partition" and (self.nodes or not self.node):
+            raise ValueError(f"a {self.kind} fault takes one `node`")
+        if self.rounds and self.seconds:
+            raise ValueError("give the duration in `rounds` or in `seconds`, not both")
+        if "factor" in self.model_fields_set and self.kind != "slow":
+            raise ValueError("only a slow fault takes a `factor`")
+        return self
+
+
+class Peer(Section):
+    name: Name
+    certificate: LocalPath
+    address: Address | None = None
+
+
+class Run(Section):
+    name: Name = "phalanx"
+    seed: int = Field(0, ge=0, lt=2**32)
+    rounds: int = Field(300, ge=1, lt=2**48)
+    revision: int = Field(0, ge=0, lt=2**32)
+    task: TaskSection = TaskSection()
+    network: Network = Network()
+    training: Training = Training()
+    aggregation: Aggregation = Aggregation()
+    fill_in: FillIn = FillIn()
+    checkpoint: Checkpoints = Checkpoints()
+    attack: Attack = Attack()
+    faults: list[Fault] = []
+    peers: list[Peer] = Field([], max_length=MAX_NODES)
+
+    @property
+    def members(self) -> list[str]:
+        """Every node's name, in the one order that all sites derive: node-2 comes before node-10."""
+        if not self.peers:
+            return [f"node-{index}" for index in range(self.network.nodes or 4)]
+        return sorted((peer.name for peer in self.peers), key=name_order)
+
+    @property
+    def honest(self) -> list[str]:
+        """The members that hold data: all but the attackers, who come last."""
+        attackers = 0 if self.attack.kind == "none" else self.attack.nodes
+        return self.members[: max(0, len(self.members) - attackers)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        members = self.members
+        folded = [name.lower() for name in members]
+        if twice := [name for name in members if folded.count(name.lower()) > 1]:
+            raise ValueError(f"two [[peers]] are named {twice[0]!r}")
+        if self.peers and self.network.nodes not in (None, len(members)):
+            raise ValueError(f"network.nodes is {self.network.nodes}, but {len(members)} [[peers]] are listed")
+        if not self.honest:
+            raise ValueError(f"attack.nodes is {self.attack.nodes}, which leaves no honest node")
+        for fault in self.faults:
+            if strangers := [name for name in fault.targets if name not in members]:
+                raise ValueError(f"a fault names {strangers[0]!r}, but the nodes are {members[0]} to {members[-1]}")
+            if fault.round >= self.rounds:
+                raise ValueError(f"a fault at round {fault.round} would never strike: rounds is {self.rounds}")
+            if fault.kind == "partition" and set(fault.nodes) == set(members):
+                raise ValueError("a partition lists the nodes of one side, not all of them")
+        return self
+
+
+def name_order(name: str) -> tuple[str, str]:
+    """A sort key under which digits compare as numbers."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(64), name), name

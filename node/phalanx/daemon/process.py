@@ -1,0 +1,41 @@
+"""Running a node as a process of its own. Only here may process-wide settings change."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+import signal
+
+import uvloop
+
+from phalanx.daemon.node import Node, Result
+
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
+
+
+def tune_allocator() -> None:
+    """Keep freed memory in the process: glibc would hand back, and fault in again, every round's buffers."""
+    if platform.libc_ver()[0] == "glibc":
+        settings = {M_MMAP_THRESHOLD: 1 << 30, M_TRIM_THRESHOLD: (1 << 31) - 1, M_TOP_PAD: 16 << 20, M_ARENA_MAX: 1}
+        for option, value in settings.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def serve(node: Node, listen: str | None) -> Result:
+    """Run `node` to its end. SIGTERM or Ctrl-C makes it save and stop; a second one ends it at once."""
+
+    async def main() -> Result:
+        loop = asyncio.get_running_loop()
+
+        def stop(number: signal.Signals) -> None:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+            node.exchange.stop()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                loop.add_signal_handler(number, stop, number)
+        return await node.run(listen)
+
+    gc.freeze()  # A full collection over torch's own objects would stall a round.
+    return uvloop.run(main())

@@ -1,0 +1,73 @@
+"""How long to wait, and for whom."""
+
+from collections import deque
+from dataclasses import dataclass
+from statistics import median_high
+
+MIN_DEADLINE = 2.0
+DEADLINE_ROUNDS = 4
+"""The adaptive deadline is this many typical rounds."""
+EXTENSION = 3
+"""Heartbeats can stretch a wait to this many deadlines."""
+MAX_ROUND_TRIP = 0.5
+"""Seconds of network delay that are never held against a neighbour."""
+
+LATE_SECONDS = 0.6
+LATE_ROUNDS = 5
+KEEP_UP_LAG = 2
+KEEP_UP_ROUNDS = 5
+FORGIVEN_PER_SECOND = 0.1
+
+
+class Deadline:
+    """A fixed timeout, or one that follows the length of recent rounds."""
+
+    def __init__(self, fixed: float | None) -> None:
+        self.seconds = fixed or MIN_DEADLINE
+        self._adaptive = fixed is None
+        self._recent: deque[float] = deque([0.0], maxlen=5)
+
+    def note_work(self, seconds: float) -> None:
+        """This node's own work took that long in the current round, and its neighbours' is likely to."""
+        if self._adaptive:
+            self.seconds = max(MIN_DEADLINE, DEADLINE_ROUNDS * max(seconds, median_high(self._recent)))
+
+    def note_round(self, seconds: float) -> None:
+        self._recent.append(seconds)
+
+
+@dataclass
+class Punctuality:
+    """Whether one neighbour is worth waiting for."""
+
+    awaited: bool = True
+    excess: float = 0.0
+    """Seconds of delay beyond the allowance. Punctual rounds pay it off, so jitter does not add up."""
+    late_rounds: int = 0
+    streak: int = 0
+    owed: float = 0.0
+    """Seconds that waiting for it has wasted, as of `owed_at`."""
+    owed_at: float = 0.0
+
+    def note_delay(self, delay: float, allowance: float) -> bool:
+        """Its frame came `delay` seconds after the median neighbour's. True if it is persistently late."""
+        self.excess = max(0.0, self.excess + delay - allowance)
+        self.late_rounds = self.late_rounds + (delay > allowance) if self.excess else 0
+        return self.excess >= LATE_SECONDS and self.late_rounds >= LATE_ROUNDS
+
+    def stop_waiting(self, wasted: float, now: float) -> None:
+        self.owed, self.owed_at = self._owed(now) + self.excess + wasted, now
+        self.awaited, self.excess, self.late_rounds, self.streak = False, 0.0, 0, 0
+
+    def note_lag(self, lag: int, deadline: float, now: float) -> bool:
+        """Its newest frame is `lag` rounds old. True if it has earned being waited for again.
+
+        One stall is forgiven at once and more only slowly, so a neighbour that stalls on purpose
+        wastes about a tenth of the time at most.
+        """
+        self.streak = self.streak + 1 if lag <= KEEP_UP_LAG else 0
+        self.awaited = self.streak >= KEEP_UP_ROUNDS and self._owed(now) <= 1.25 * deadline
+        return self.awaited
+
+    def _owed(self, now: float) -> float:
+        return max(0.0, self.owed - FORGIVEN_PER_SECOND * (now - self.owed_at))

@@ -1,0 +1,85 @@
+"""Reading a run file: TOML, `--set` overrides, and errors that name their cause."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from phalanx.config import Run, Section
+from phalanx.errors import PhalanxError, nearest
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Run:
+    """Read `path` and apply `section.key=value` overrides. Paths in the result are absolute."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise PhalanxError(f"cannot read the run file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise PhalanxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise PhalanxError(f"{path} is not valid TOML: {error}") from None
+    for override in overrides:
+        _apply(override, document)
+    folder = path.absolute().parent
+    _anchor_task_file(document, folder)
+    try:
+        return Run.model_validate(document, context={"folder": folder})
+    except ValidationError as error:
+        problems = dict(_explain(problem) for problem in error.errors())
+        raise PhalanxError("\n".join(f"{path}: {key}{text}" for key, text in problems.items())) from None
+
+
+def _apply(override: str, document: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise PhalanxError(f"--set takes section.key=value, not {override!r}")
+    *sections, last = key.strip().split(".")
+    for section in sections:
+        document = document.setdefault(section, {})
+        if not isinstance(document, dict):
+            raise PhalanxError(f"--set {key}: {section} is not a section; set it as a whole")
+    try:
+        document[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        document[last] = text.strip()
+
+
+def _anchor_task_file(document: dict[str, Any], folder: Path) -> None:
+    match document:
+        case {"task": {"name": str(name)} as task} if ".py:" in name:
+            task["name"] = str(folder / Path(name).expanduser())
+
+
+def _keys(section: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += _keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def _explain(problem: ErrorDetails) -> tuple[str, str]:
+    """One of pydantic's complaints as the key concerned and what to say about it."""
+    # Pydantic extends a location with the branch of a union that it tried, which is not a key.
+    location = problem["loc"][:2] if problem["loc"][:2] == ("network", "topology") else problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if problem["type"] == "extra_forbidden":
+        known = _keys(Run)
+        misplaced = [name for name in known if name.rpartition(".")[2] == location[-1]]
+        return key, f" is not a known key; did you mean {nearest(key, misplaced or known)}?"
+    if problem["type"] == "missing":
+        return key, " is required"
+    if key == "network.topology":
+        return key, ' should be a name such as "ring", or a list of edges such as [["a", "b"], ["b", "c"]]'
+    if problem["type"] == "model_type":
+        return key, f" should be a section, as in [{key}]"
+    if isinstance(problem["input"], dict):
+        return key, f": {message}" if key else message
+    return key, f" = {problem['input']!r}: {message}"

@@ -1,0 +1,117 @@
+"""Who talks to whom, and what each edge weighs."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+from phalanx.config import Network, Run, name_order
+from phalanx.errors import PhalanxError, unknown
+
+DRAWS = 200
+SLACK = 1e-9
+"""Sums of weights are compared with this tolerance, so that three edges of 0.1 fit a budget of 0.3."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    """An undirected graph over the members. Each list of neighbours is in name order."""
+
+    neighbours: dict[str, list[str]]
+    delta_max: float | None = None
+
+    @cached_property
+    def weight(self) -> float:
+        """The weight of every edge, by equation 15 of Yang and Ghaderi. A node keeps the rest for itself."""
+        return 1 / (1 + max(map(len, self.neighbours.values())))
+
+    def reach(self, node: str) -> int:
+        """The number of hops from `node` to the farthest member."""
+        hops: dict[str, int] = nx.single_source_shortest_path_length(nx.from_dict_of_lists(self.neighbours), node)
+        return max(hops.values())
+
+    def budget(self, node: str) -> float:
+        """δ: how much of the weight around `node` may belong to liars."""
+        if self.delta_max is not None:
+            return self.delta_max
+        match self.neighbours[node]:
+            case [] | [_]:
+                return 0.0
+            case [left, right] if right not in self.neighbours[left]:
+                return 0.0  # Removing either would cut the only path between them.
+            case several:
+                return max(1, len(several) // 5) * self.weight
+
+
+def _regular(count: int, network: Network, rng: random.Random) -> "nx.Graph[int]":
+    if network.degree >= count or network.degree * count % 2:
+        raise PhalanxError(
+            f"no regular graph has {count} nodes of degree {network.degree}: "
+            "network.degree must be below the number of nodes, and one of the two must be even"
+        )
+    return nx.random_regular_graph(network.degree, count, seed=rng)
+
+
+def _torus(count: int, network: Network, rng: random.Random) -> "nx.Graph[int]":
+    rows = max(divisor for divisor in range(1, math.isqrt(count) + 1) if count % divisor == 0)
+    if rows == 1:
+        raise PhalanxError(f"a torus needs rows × columns nodes, at least 2 × 2, and {count} is no such product")
+    return nx.convert_node_labels_to_integers(nx.grid_2d_graph(rows, count // rows, periodic=True))
+
+
+GRAPHS: dict[str, Callable[[int, Network, random.Random], "nx.Graph[int]"]] = {
+    "complete": lambda count, *_: nx.complete_graph(count),
+    "ring": lambda count, *_: nx.cycle_graph(count),
+    "star": lambda count, *_: nx.star_graph(count - 1),
+    "torus": _torus,
+    "regular": _regular,
+    "exponential": lambda count, *_: nx.circulant_graph(count, [2**k for k in range((count - 1).bit_length())]),
+    "erdos-renyi": lambda count, network, rng: nx.gnp_random_graph(count, network.p, seed=rng),
+}
+RANDOM = {"regular", "erdos-renyi"}
+
+
+def build(run: Run) -> Topology:
+    """The run's graph, the same at every site. Refuses a graph that is in pieces."""
+    members, shape = run.members, run.network.topology
+    if not isinstance(shape, str):
+        graph = _from_edges(shape, members)
+    elif shape not in GRAPHS:
+        raise unknown("network.topology", shape, GRAPHS)
+    else:
+        graph = _draw(shape, run)
+    if apart := sorted(set(graph) - nx.node_connected_component(graph, 0)):
+        names = ", ".join(members[index] for index in apart)
+        raise PhalanxError(f"the graph is disconnected: no path leads from {members[0]} to {names}")
+    neighbours = {
+        members[index]: sorted((members[other] for other in graph[index] if other != index), key=name_order)
+        for index in range(len(members))
+    }
+    return Topology(neighbours, run.aggregation.delta_max)
+
+
+def _draw(shape: str, run: Run) -> "nx.Graph[int]":
+    rng = random.Random(run.seed)
+    for _ in range(DRAWS):
+        graph = GRAPHS[shape](len(run.members), run.network, rng)
+        if shape not in RANDOM:
+            return graph
+        if nx.is_connected(graph) and nx.is_connected(graph.subgraph(range(len(run.honest)))):
+            return graph
+    knob = "network.degree" if shape == "regular" else "network.p"
+    raise PhalanxError(f"{DRAWS} draws of the {shape} graph were all disconnected; raise {knob}")
+
+
+def _from_edges(edges: Iterable[list[str | int]], members: list[str]) -> "nx.Graph[int]":
+    indices: dict[str | int, int] = {key: index for index, name in enumerate(members) for key in (name, index)}
+    graph: nx.Graph[int] = nx.empty_graph(len(members))
+    for edge in edges:
+        if strangers := [end for end in edge if end not in indices]:
+            raise PhalanxError(f"network.topology: the edge {edge} names {strangers[0]!r}, which is not a node")
+        if indices[edge[0]] == indices[edge[1]]:
+            raise PhalanxError(f"network.topology: the edge {edge} joins a node to itself")
+        graph.add_edge(indices[edge[0]], indices[edge[1]])
+    return graph

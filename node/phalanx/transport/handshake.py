@@ -1,0 +1,47 @@
+"""What two members compare before they exchange a model."""
+
+import hashlib
+import math
+
+from phalanx.config import Run
+from phalanx.learning.flat import FlatModel
+from phalanx.topology import Topology
+from phalanx.transport.identity import Identity
+from phalanx.v1 import peer_pb2 as pb
+
+PROTOCOL = 1
+
+
+def hello(run: Run, topology: Topology, identity: Identity, initial: FlatModel) -> pb.Hello:
+    members = [(name, identity.certificates[name], topology.neighbours[name]) for name in run.members]
+    return pb.Hello(
+        protocol=PROTOCOL,
+        run=run.name,
+        seed=run.seed,
+        layout=initial.layout(),
+        initial_model=initial.fingerprint(),
+        revision=run.revision,
+        membership=hashlib.sha256(repr(members).encode()).hexdigest(),
+    )
+
+
+def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
+    """The first difference that keeps the two apart, in words."""
+    if theirs.protocol != ours.protocol:
+        return f"it speaks protocol version {theirs.protocol}, and this node {ours.protocol}"
+    if theirs.run != ours.run:
+        return f"its run's name is {theirs.run[:64]!r}, and ours is {ours.run!r}"
+    if theirs.seed != ours.seed:
+        return f"its seed is {theirs.seed}, and ours is {ours.seed}"
+    if theirs.layout != ours.layout:
+        return "it has a different model: the layout (names and shapes of the parameters) differs"
+    if len(theirs.initial_model) != len(ours.initial_model) or not all(
+        math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3)
+        for one, other in zip(ours.initial_model, theirs.initial_model, strict=True)
+    ):
+        return "its initial model differs: every site must build it from the same seed or the same file"
+    if abs(theirs.revision - ours.revision) > 1:
+        return f"its revision is {theirs.revision}, and ours is {ours.revision}; they may differ by one"
+    if theirs.revision == ours.revision and theirs.membership != ours.membership:
+        return "its run file has other peers, certificates or edges under the same revision"
+    return None

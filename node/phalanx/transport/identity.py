@@ -1,0 +1,90 @@
+"""Keys and certificates. A member is the exact certificate that the run file lists for it."""
+
+import datetime
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from cryptography.x509.oid import NameOID
+
+from phalanx.config import Run
+from phalanx.errors import PhalanxError
+
+SERVER_NAME = "phalanx"
+"""Every certificate carries this host name, so a site can move without a new one."""
+
+
+def generate(name: str, folder: Path) -> tuple[Path, Path]:
+    """Write NAME.key, readable by its owner alone, and NAME.crt. Never replaces either."""
+    key_path, certificate_path = folder / f"{name}.key", folder / f"{name}.crt"
+    for path in (key_path, certificate_path):
+        if path.exists():
+            raise PhalanxError(f"{path} already exists; move it away to make a new key")
+    key = ec.generate_private_key(ec.SECP256R1())
+    serial = x509.random_serial_number()
+    # TLS looks trusted certificates up by subject, so no two may share one.
+    subject = x509.Name(
+        [x509.NameAttribute(NameOID.COMMON_NAME, name), x509.NameAttribute(NameOID.SERIAL_NUMBER, f"{serial:x}")]
+    )
+    certificate = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), serial)
+        # Trust comes from being listed, so dates would only let a wrong clock break a run.
+        .not_valid_before(datetime.datetime(1970, 1, 2))
+        .not_valid_after(datetime.datetime(9999, 12, 31))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(key_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    certificate_path.write_bytes(certificate.public_bytes(Encoding.PEM))
+    return key_path, certificate_path
+
+
+@dataclass(frozen=True)
+class Identity:
+    """This node's key, and every member's certificate, as PEM."""
+
+    name: str
+    key: bytes = field(repr=False)
+    certificates: dict[str, bytes] = field(repr=False)
+
+    def member(self, presented: bytes) -> str | None:
+        """Who presented this certificate. One that a member merely signed passes TLS, and is nobody."""
+        pem = x509.load_pem_x509_certificate(presented).public_bytes(Encoding.PEM)
+        return next((name for name, listed in self.certificates.items() if listed == pem), None)
+
+
+def load(run: Run, name: str, key_path: Path) -> Identity:
+    certificates = {peer.name: _read_certificate(peer.name, peer.certificate) for peer in run.peers}
+    owners: dict[object, str] = {}
+    for member, certificate in certificates.items():
+        if (first := owners.setdefault(certificate.subject, member)) != member:
+            raise PhalanxError(f"{first} and {member} have the same certificate subject; each needs its own key")
+    try:
+        pem = key_path.read_bytes()
+        key = load_pem_private_key(pem, password=None)
+    except OSError as error:
+        raise PhalanxError(
+            f"cannot read the key file {key_path}: {error.strerror}; name it with --key, or run `phalanx keygen`"
+        ) from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise PhalanxError(f"{key_path} is not an unencrypted PEM private key") from None
+    if key.public_key() != certificates[name].public_key():
+        raise PhalanxError(f"the certificate of {key_path} is not the one that the run file lists for {name}")
+    return Identity(name, pem, {member: each.public_bytes(Encoding.PEM) for member, each in certificates.items()})
+
+
+def _read_certificate(name: str, path: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(path.read_bytes())
+    except OSError as error:
+        raise PhalanxError(f"cannot read {name}'s certificate {path}: {error.strerror}") from None
+    except ValueError:
+        raise PhalanxError(f"{name}'s certificate {path} is not a PEM certificate") from None

@@ -1,0 +1,223 @@
+"""All of a node's links: who dials whom, the handshake, and redialling."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+import grpc
+
+from phalanx.config import Run
+from phalanx.errors import Violation
+from phalanx.protocol.messages import Frame, Goodbye, Status
+from phalanx.transport import channels, handshake, wire
+from phalanx.transport.identity import Identity
+from phalanx.transport.link import BROKEN, Link, Stream
+from phalanx.v1 import peer_pb2 as pb
+
+HANDSHAKE_SECONDS = 8.0
+REDIAL_SECONDS = 0.1, 1.0
+MAX_BAR_SECONDS = 60.0
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Listener(Protocol):
+    def link_opened(self, link: Link) -> None: ...
+    def link_closed(self, member: str, reason: str) -> None: ...
+    def link_refused(self, member: str, reason: str) -> None: ...
+    def deliver(self, link: Link, message: Frame | Status | Goodbye | None) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class Links:
+    """Keeps one link open to each wanted member.
+
+    Of a pair, the earlier name dials, unless the later one has no address. The other side knocks,
+    so that it too learns what is wrong, and so that a node that restarts is dialled at once.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        identity: Identity,
+        hello: pb.Hello,
+        size: int,
+        listener: Listener,
+        gate: Callable[[str], Awaitable[None]] | None = None,
+    ) -> None:
+        self.open: dict[str, Link] = {}
+        self.trouble: dict[str, str] = {}
+        """Why the last attempt to reach each member failed."""
+        self._identity, self._hello, self._size, self._listener, self._gate = (identity, hello, size, listener, gate)
+        self._use_proxy = run.network.use_proxy
+        self._addresses = {peer.name: peer.address for peer in run.peers}
+        self._order = {name: index for index, name in enumerate(run.members)}
+        self._server: grpc.aio.Server | None = None
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._knocked: dict[str, asyncio.Event] = {}
+        self._greeting: set[str] = set()
+        self._barred_until: dict[str, float] = {}
+        self._violations: Counter[str] = Counter()
+        self._closing = False
+
+    async def listen(self, address: str) -> None:
+        handlers = {
+            "Link": grpc.stream_stream_rpc_method_handler(self._serve_link),
+            "Knock": grpc.unary_unary_rpc_method_handler(
+                self._serve_knock, pb.Hello.FromString, pb.Hello.SerializeToString
+            ),
+        }
+        self._server = channels.listen(address, self._identity)
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(channels.SERVICE, handlers)])
+        await self._server.start()
+
+    def reachable(self, member: str) -> bool:
+        return bool(self._addresses[member] or self._addresses[self._identity.name])
+
+    def want(self, member: str) -> None:
+        if member not in self._keepers and self._addresses[member]:
+            self._knocked[member] = asyncio.Event()
+            self._keepers[member] = asyncio.create_task(self._keep(member))
+
+    async def close(self, goodbye: Goodbye, audience: list[str], linger: float) -> None:
+        """Say goodbye, and give `audience` up to `linger` seconds to read it and what came before."""
+        self._closing = True
+        for link in self.open.values():
+            link.send(goodbye)
+        give_up = time.monotonic() + linger
+        while any(member in self.open for member in audience) and time.monotonic() < give_up:
+            await asyncio.sleep(0.005)
+        for link in self.open.values():
+            link.close("this node is stopping")
+        for keeper in self._keepers.values():
+            keeper.cancel()
+        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        if self._server:
+            await self._server.stop(None)
+
+    # Dialling
+
+    def _dials(self, member: str) -> bool:
+        name = self._identity.name
+        return not self._addresses[name] or self._order[name] < self._order[member]
+
+    async def _keep(self, member: str) -> None:
+        shortest, longest = REDIAL_SECONDS
+        pause, knocked = shortest, self._knocked[member]
+        while not self._closing:
+            knocked.clear()
+            if member in self.open or self._barred(member) or await self._attempt(member):
+                pause = shortest
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause if member not in self.open else longest / 4):
+                    await knocked.wait()
+            pause = min(longest, 2 * pause)
+
+    async def _attempt(self, member: str) -> bool:
+        """Dial or knock once. True if a link was opened, and has now ended."""
+        address = self._addresses[member]
+        assert address
+        try:
+            async with channels.dial(address, member, self._identity, self._use_proxy) as channel:
+                if not self._dials(member):
+                    self._agree(member, await knock(channel, self._hello))
+                    return False
+                call: Any = channel.stream_stream(f"/{channels.SERVICE}/Link")()
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    # If the call has failed, reading says why and writing does not.
+                    with contextlib.suppress(*BROKEN):
+                        await call.write(wire.pack(self._hello))
+                    theirs = await self._read_hello(member, call)
+                if theirs and self._agree(member, theirs):
+                    await self._run(member, call)
+                    return True
+        except grpc.aio.AioRpcError as error:
+            self.trouble[member], lasting = channels.diagnose(error)
+            if lasting and member not in self.open:
+                self._listener.link_refused(member, self.trouble[member])
+        except (TimeoutError, Violation, *BROKEN) as error:
+            self.trouble[member] = str(error) or "no answer"
+        return False
+
+    # Being dialled
+
+    async def _caller(self, context: Context) -> str:
+        [presented] = context.auth_context()["x509_pem_cert"]
+        member = self._identity.member(presented)
+        if member is None or member == self._identity.name:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "this certificate is not listed in the run file")
+        return member
+
+    async def _serve_knock(self, theirs: pb.Hello | None, context: Context) -> pb.Hello:
+        member = await self._caller(context)
+        if theirs and self._agree(member, theirs) and member in self._knocked:
+            self._knocked[member].set()
+        return self._hello
+
+    async def _serve_link(self, _: object, context: Context) -> None:
+        member = await self._caller(context)
+        if self._closing or member in self._greeting or self._barred(member):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "try again later")
+        self._greeting.add(member)
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                theirs = await self._read_hello(member, context)
+                await context.write(wire.pack(self._hello))
+        except (TimeoutError, Violation, *BROKEN):
+            return
+        finally:
+            self._greeting.discard(member)
+        if theirs and self._agree(member, theirs):
+            await self._run(member, context)
+
+    # Both sides
+
+    async def _read_hello(self, member: str, stream: Stream) -> pb.Hello | None:
+        data = await stream.read()
+        if self._gate:
+            await self._gate(member)
+        return wire.unpack_hello(data) if isinstance(data, bytes) else None
+
+    def _agree(self, member: str, theirs: pb.Hello) -> bool:
+        if reason := handshake.mismatch(self._hello, theirs):
+            self.trouble[member] = reason
+            if member not in self.open:
+                self._listener.link_refused(member, reason)
+        return not reason
+
+    def _barred(self, member: str) -> bool:
+        return time.monotonic() < self._barred_until.get(member, 0.0)
+
+    async def _run(self, member: str, stream: Stream) -> None:
+        if self._closing:
+            return
+        if old := self.open.get(member):
+            old.close("a newer link replaced it")  # The member restarted, or saw the old link die first.
+        link = self.open[member] = Link(member, stream, self._size)
+        self.trouble.pop(member, None)
+        self._barred_until[member] = time.monotonic() + REDIAL_SECONDS[0]
+        reason = "the link closed"
+        try:
+            self._listener.link_opened(link)
+            reason = await link.run(self._listener.deliver, self._gate)
+        except Exception as error:
+            self._listener.fail(error)  # gRPC would swallow it.
+        finally:
+            if link.violated:
+                self._barred_until[member] = time.monotonic() + min(MAX_BAR_SECONDS, 2 ** self._violations[member])
+                self._violations[member] += 1
+            if self.open.get(member) is link:
+                del self.open[member]
+                if not self._closing:
+                    self._listener.link_closed(member, reason)
+
+
+async def knock(channel: grpc.aio.Channel, hello: pb.Hello) -> pb.Hello:
+    """Trade hellos without opening a link. Raises AioRpcError or Violation."""
+    call: Any = channel.unary_unary(f"/{channels.SERVICE}/Knock", pb.Hello.SerializeToString, pb.Hello.FromString)
+    if not isinstance(theirs := await call(hello, timeout=HANDSHAKE_SECONDS), pb.Hello):
+        raise Violation("its answer was not a hello")
+    return theirs

@@ -1,0 +1,116 @@
+"""Run files, keys, nodes and commands for tests."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from phalanx import site
+from phalanx.daemon.hooks import Hooks
+from phalanx.daemon.node import Node
+from phalanx.transport import identity
+from phalanx_cluster.processes import reserve_port
+
+PHALANX = [str(Path(sys.executable).with_name("phalanx"))]
+TASKS = Path(__file__).with_name("user_tasks.py")
+SORTED_DIGITS = '[task]\nname = "digits"\nmodel = "mlp"\npartition = "sorted"\n[training]\nlr = 0.3\n'
+
+
+def phalanx(*arguments, cwd=None, **options):
+    command = [*PHALANX, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=240, **options)
+
+
+def cluster(folder, text, *arguments, command="cluster"):
+    """Run `text` as a run file, expect success, and return the summary."""
+    folder.mkdir(exist_ok=True)
+    (folder / "run.toml").write_text(text)
+    done = phalanx(command, folder / "run.toml", "--out", folder / "out", *arguments)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return json.loads((folder / "out" / "summary.json").read_text())
+
+
+def fault(kind, round, **keys):
+    lines = [f"{key} = {json.dumps(value)}" for key, value in {"kind": kind, "round": round, **keys}.items()]
+    return "\n".join(["[[faults]]", *lines, ""])
+
+
+def events(summary, kind):
+    return [event for event in summary["events"] if event["kind"] == kind]
+
+
+def wait_for(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.01)
+    return outcome
+
+
+async def until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Watcher(Hooks):
+    def __init__(self, on_phase=None):
+        self.events = []
+        self.on_phase = on_phase
+
+    def event(self, event):
+        self.events.append(event)
+
+    def phase(self, round, phase):
+        if self.on_phase:
+            self.on_phase(round, phase)
+
+    def saw(self, kind):
+        return [event for event in self.events if event.kind == kind]
+
+
+class Sites:
+    """A run file whose [[peers]] are on loopback."""
+
+    def __init__(self, folder, names, text, dial_only=(), host="127.0.0.1"):
+        self.folder, self.names, self.path = folder, list(names), folder / "run.toml"
+        self._holders = {name: reserve_port() for name in names if name not in dial_only}
+        self.addresses = {name: f"{host}:{holder.getsockname()[1]}" for name, holder in self._holders.items()}
+        self.peers = ""
+        for name in names:
+            identity.generate(name, folder / "keys")
+            self.peers += f'\n[[peers]]\nname = "{name}"\ncertificate = "keys/{name}.crt"\n'
+            self.peers += f'address = "{self.addresses[name]}"\n' if name in self.addresses else ""
+        self.path.write_text(text + self.peers)
+        self.watchers = {}
+        self._children = []
+
+    def node(self, name, *overrides, on_phase=None, path=None):
+        here = site.load(path or self.path, name, overrides)
+        self.watchers[name] = Watcher(on_phase)
+        return Node(here.run, here.identity, here.folder, self.watchers[name])
+
+    def start(self, node):
+        return asyncio.create_task(node.run(self.addresses.get(node.name)))
+
+    async def train(self, *nodes):
+        async with asyncio.timeout(90):
+            return await asyncio.gather(*map(self.start, nodes))
+
+    def spawn(self, name, *arguments):
+        command = [*PHALANX, "run", str(self.path), "--as", name, *map(str, arguments)]
+        self._children.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        return self._children[-1]
+
+    def out(self, name):
+        return self.folder / "runs" / "run" / name
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.wait()
+            child.stdout.close()
+        for holder in self._holders.values():
+            holder.close()

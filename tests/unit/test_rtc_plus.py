@@ -1,0 +1,51 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import phalanx
+from phalanx import aggregation
+from phalanx.aggregation.rtc_plus import STEPS_AWAY
+from phalanx.aggregation.rule import Neighbour
+
+floats = st.floats(width=32)
+
+
+@given(st.lists(st.lists(floats, min_size=3, max_size=3), min_size=1, max_size=6), st.sampled_from([0, 0.2, 0.9]))
+def test_whatever_neighbours_send_the_model_moves_a_few_steps_at_most(rows, delta):
+    own, before = torch.zeros(3), torch.tensor([0.1, 0.0, 0.0])
+    weights = torch.full((len(rows),), 1 / (len(rows) + 1))
+    result = phalanx.aggregate(own, torch.tensor(rows), weights, "rtc+", delta, before=before)
+    assert result.norm() <= STEPS_AWAY * 0.1 * 1.001
+
+
+@given(st.integers(0, 1000))
+def test_moving_every_model_moves_the_result_alike(seed):
+    points = torch.randn(8, 5, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    results = [
+        phalanx.aggregate(each[0], each[2:], torch.full((6,), 1 / 7), before=each[1])
+        for each in (points, 3 * points + 7)
+    ]
+    assert torch.allclose(3 * results[0] + 7, results[1])
+
+
+def test_an_honest_outlier_is_heard_where_the_published_rule_shuts_it_out():
+    steps = torch.eye(6) * torch.tensor([1, 1, 1, 1, 1, 1.5])
+    arguments = steps[0], steps[1:], torch.full((5,), 1 / 6)
+    assert phalanx.aggregate(*arguments, "rtc", 1 / 6)[5] == 0
+    assert phalanx.aggregate(*arguments, "rtc+", 1 / 6, before=torch.zeros(6))[5] > 0.1
+
+
+def test_two_huge_liars_against_a_budget_of_one_do_not_set_the_radius():
+    steps = torch.eye(6) * torch.tensor([1, 1, 1, 1, 1e6, 1e6])
+    arguments = steps[0], steps[1:], torch.full((5,), 1 / 6)
+    assert phalanx.aggregate(*arguments, "rtc", 1 / 6).norm() > 1e4
+    assert phalanx.aggregate(*arguments, "rtc+", 1 / 6, before=torch.zeros(6)).norm() < 2
+
+
+def test_a_neighbour_that_only_pushes_the_nodes_own_way_loses_its_say():
+    rule, steps, out = aggregation.create("rtc+", 0.2), torch.eye(4), torch.empty(4)
+    neighbours = [Neighbour(str(index), steps[index], 0.2) for index in (1, 2, 3)]
+    for _ in range(20):
+        verdicts = rule.mix(steps[0], [*neighbours, Neighbour("liar", 2 * steps[0], 0.2)], torch.zeros(4), out)
+    assert verdicts.pop("liar") <= 0.05
+    assert min(verdicts.values()) > 0.8
