@@ -34,7 +34,8 @@ class Injector:
 
     def phase(self, round: int, phase: Phase) -> None:
         for index, end in list(self._ends.items()):
-            if round >= end and self._ends.pop(index, None):
+            if round >= end and phase == "step":
+                del self._ends[index]
                 self._report(Elapsed(index))
         for index in sorted(self._ahead):
             fault = self._faults[index]

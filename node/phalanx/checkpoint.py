@@ -89,9 +89,7 @@ class Store:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 if int(metadata["format"]) > FORMAT:
-                    raise PhalanxError(
-                        f"{path} has format {metadata['format']}, and this release reads up to {FORMAT}; upgrade Phalanx"
-                    )
+                    raise PhalanxError(f"{path} has format {metadata['format']}, newer than {FORMAT}; upgrade Phalanx")
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
             if _digest(metadata["state"], tensors) != metadata["sha256"]:
                 raise Damaged("its checksum is wrong")

@@ -46,14 +46,14 @@ class TaskSection(Section):
     model: Literal["logistic", "mlp", "cnn"] = "logistic"
     data: LocalPath | None = None
     partition: Literal["iid", "sorted", "shards", "dirichlet"] = "iid"
-    alpha: float = Field(0.3, gt=0)
+    alpha: float = Field(default=0.3, gt=0)
     options: dict[str, Any] = {}
 
 
 class Network(Section):
     topology: str | list[Edge] = "complete"
-    nodes: int | None = Field(None, ge=1, le=MAX_NODES)
-    p: float = Field(0.5, gt=0, le=1)
+    nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
+    p: float = Field(default=0.5, gt=0, le=1)
     degree: Count = 4
     codec: Literal["int8", "float32"] = "int8"
     wait: Literal["adaptive", "all"] = "adaptive"
@@ -66,16 +66,16 @@ class Network(Section):
 
 class Training(Section):
     algorithm: Literal["dsgd"] = "dsgd"
-    lr: float = Field(0.1, gt=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
+    lr: float = Field(default=0.1, gt=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
     batch_size: Count = 32
     evaluate_every: Count | None = None
 
 
 class Aggregation(Section):
     rule: str = "rtc+"
-    delta_max: float | None = Field(None, ge=0, lt=1)
+    delta_max: float | None = Field(default=None, ge=0, lt=1)
 
 
 class FillIn(Section):
@@ -88,8 +88,8 @@ class Checkpoints(Section):
 
 class Attack(Section):
     kind: Literal["none"] = "none"
-    nodes: int = Field(1, ge=0)
-    strength: float = Field(1.0, ge=0)
+    nodes: int = Field(default=1, ge=0)
+    strength: float = Field(default=1.0, ge=0)
 
 
 class Fault(Section):
@@ -100,7 +100,7 @@ class Fault(Section):
     phase: Phase = "step"
     rounds: Count | None = None
     seconds: Seconds | None = None
-    factor: float = Field(10.0, ge=1)
+    factor: float = Field(default=10.0, ge=1)
 
     @property
     def targets(self) -> list[str]:
@@ -127,9 +127,9 @@ class Peer(Section):
 
 class Run(Section):
     name: Name = "phalanx"
-    seed: int = Field(0, ge=0, lt=2**32)
-    rounds: int = Field(300, ge=1, lt=2**48)
-    revision: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    rounds: int = Field(default=300, ge=1, lt=2**48)
+    revision: int = Field(default=0, ge=0, lt=2**32)
     task: TaskSection = TaskSection()
     network: Network = Network()
     training: Training = Training()
@@ -138,7 +138,7 @@ class Run(Section):
     checkpoint: Checkpoints = Checkpoints()
     attack: Attack = Attack()
     faults: list[Fault] = []
-    peers: list[Peer] = Field([], max_length=MAX_NODES)
+    peers: list[Peer] = Field(default=[], max_length=MAX_NODES)
 
     @property
     def members(self) -> list[str]:

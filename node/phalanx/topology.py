@@ -52,7 +52,7 @@ def _regular(count: int, network: Network, rng: random.Random) -> "nx.Graph[int]
             f"no regular graph has {count} nodes of degree {network.degree}: "
             "network.degree must be below the number of nodes, and one of the two must be even"
         )
-    return nx.random_regular_graph(network.degree, count, seed=rng)
+    return nx.Graph(nx.random_regular_graph(network.degree, count, seed=rng))
 
 
 def _torus(count: int, network: Network, rng: random.Random) -> "nx.Graph[int]":

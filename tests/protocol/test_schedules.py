@@ -8,7 +8,7 @@ from phalanx.protocol.membership import State
 from tests.protocol.world import World
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "200"))
-STORM, CALM = 8.0, 14.0
+STORM, WINDOW = 8.0, 4.0
 
 
 def play(seed):
@@ -37,19 +37,27 @@ def play(seed):
     for actor in world.actors.values():
         if world.actors.keys() != set(members):
             actor.rounds.lose_patience()  # Or a node that never met a dead member would wait ten minutes to start.
-    world.run_for(CALM)
     return world
+
+
+def recovered(world):
+    """In the last window, every live node has mixed all its live neighbours, and sees them as alive."""
+    for name, actor in world.actors.items():
+        live = {peer for peer in world.graph.neighbours[name] if peer in world.actors}
+        recent = [mixed for time, _, mixed in actor.closed if time > world.now - WINDOW]
+        if set().union(*recent) != live or any(actor.rounds.membership[peer].state is not State.ALIVE for peer in live):
+            return False
+    return True
 
 
 @pytest.mark.parametrize("first", range(0, SCHEDULES, 100))
 def test_no_schedule_deadlocks_or_loses_a_live_node_for_good(first):
     suspicions = 0
     for seed in range(first, first + 100):
-        world = play(seed)
+        world, calm_windows = play(seed), 0
+        while calm_windows < 2:
+            assert world.now < 180, f"seed {seed} never recovered"
+            world.run_for(WINDOW)
+            calm_windows = calm_windows + 1 if recovered(world) else 0
         suspicions += len(world.saw("suspected"))
-        for name, actor in world.actors.items():
-            live = [peer for peer in world.graph.neighbours[name] if peer in world.actors]
-            assert all(actor.rounds.membership[peer].state is State.ALIVE for peer in live), (seed, name)
-            recent = [mixed for time, _, mixed in actor.closed if time > world.now - 7]
-            assert set().union(*recent) == set(live), (seed, name)
     assert suspicions > 100, "the faults did not fire"

@@ -1,5 +1,6 @@
 """Which members are there: alive → suspected → lost, and back whenever they return."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -46,7 +47,8 @@ TRANSITIONS: dict[tuple[State, Sign], tuple[State, str | None]] = {
 class Member:
     state: State = State.EXPECTED
     status: Status = field(default_factory=Status)
-    heard: float = 0.0
+    heard: float = math.inf
+    """When its silence began. Before the run starts, a member that was never heard is not yet silent."""
     changed: float = 0.0
     changed_round: int = 0
     round_trip: float | None = None
@@ -64,6 +66,11 @@ class Membership:
     def __getitem__(self, name: str) -> Member:
         return self.members[name]
 
+    def expect(self, name: str, now: float) -> None:
+        """From now on this member is needed, and has one deadline to appear."""
+        member = self.members.setdefault(name, Member())
+        member.heard = min(member.heard, now)
+
     def observe(self, name: str, sign: Sign, reason: str, now: float, round: int) -> None:
         member = self.members[name]
         if sign is Sign.HEARD:
@@ -77,7 +84,7 @@ class Membership:
     def tick(self, now: float, round: int, deadline: float) -> None:
         """Notice silence that has lasted `deadline` seconds, and suspicion that has lasted long enough."""
         for name, member in self.members.items():
-            if member.state is State.ALIVE and now - member.heard >= deadline:
+            if member.state in (State.ALIVE, State.EXPECTED) and now - member.heard >= deadline:
                 self.observe(name, Sign.GONE, f"silent for {now - member.heard:.1f} s", now, round)
             elif member.state is State.SUSPECTED:
                 rounds, seconds = round - member.changed_round, now - member.changed

@@ -126,8 +126,7 @@ class Rounds:
             return False
         self.started, self._closed = True, self.clock
         for name, member in zip(self.neighbours, members, strict=True):
-            if member.state is State.EXPECTED:
-                self.membership.observe(name, Sign.GONE, "it has not connected", self.clock, self.round)
+            self.membership.expect(name, self.clock)
             if member.state is not State.ALIVE or member.status.round < self.round - pace.KEEP_UP_LAG:
                 self.sources[name].punctuality.awaited = self._lockstep
         return True
@@ -249,7 +248,8 @@ class Rounds:
                     self.record("late", name, f"it held up {punctuality.late_rounds} recent rounds")
                     punctuality.stop_waiting(0.0, self.clock)
             elif not punctuality.awaited and self.alive(source) and source.inbox.newest >= 0:
-                if punctuality.note_lag(self.round - source.inbox.newest, self.deadline.seconds, self.clock):
+                lag = self.round - source.inbox.newest
+                if punctuality.note_lag(lag, self.deadline.seconds, self.clock):
                     self.record("on-time", name, "it keeps up, and is waited for")
 
     def _next_round(self) -> int:

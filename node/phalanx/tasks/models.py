@@ -32,7 +32,7 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
         nn.Linear(64, classes),
     )
     # Under torch's default scale the signal fades through six layers, and plain SGD barely starts.
-    for layer in model[:-1]:
+    for layer in list(model)[:-1]:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return model

@@ -78,7 +78,11 @@ def diagnose(error: grpc.aio.AioRpcError) -> tuple[str, bool]:
     details = (error.details() or "").lower()
     if "certificate_verify_failed" in details:
         return "it presented a certificate other than the one that our run file lists", True
-    if error.code() is grpc.StatusCode.PERMISSION_DENIED or "alert" in details:
+    # In TLS 1.3 the client's handshake is over before the server judges its certificate, and then just hangs up.
+    hung_up = (
+        "failed to connect" in details and "handshake" not in details and ("closed" in details or "reset" in details)
+    )
+    if error.code() is grpc.StatusCode.PERMISSION_DENIED or hung_up:
         return "it does not accept our certificate: its run file lists another", True
     if "resolv" in details or "dns" in details:
         return "the name lookup failed", False

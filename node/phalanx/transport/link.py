@@ -77,8 +77,9 @@ class Link:
     ) -> str:
         """Hand each message to `deliver` (None is a mere sign of life) until the link ends, and say why it did."""
         tasks = [asyncio.create_task(self._guard(work)) for work in (self._read(deliver, gate), self._write())]
+        endings: list[asyncio.Future[Any]] = [self._closed, *tasks]
         try:
-            await asyncio.wait([self._closed, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 if task.done() and not task.cancelled():
                     task.result()  # Anything unexpected is a bug of ours, and must not pass for a lost peer.

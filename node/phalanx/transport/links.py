@@ -135,9 +135,11 @@ class Links:
                     await self._run(member, call)
                     return True
         except grpc.aio.AioRpcError as error:
-            self.trouble[member], lasting = channels.diagnose(error)
-            if lasting and member not in self.open:
-                self._listener.link_refused(member, self.trouble[member])
+            reason, lasting = channels.diagnose(error)
+            # Once could be a peer that died at that very moment.
+            if lasting and self.trouble.get(member) == reason and member not in self.open:
+                self._listener.link_refused(member, reason)
+            self.trouble[member] = reason
         except (TimeoutError, Violation, *BROKEN) as error:
             self.trouble[member] = str(error) or "no answer"
         return False
