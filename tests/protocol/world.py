@@ -21,7 +21,7 @@ class Actor:
         self.world, self.name = world, name
         self.rounds = Rounds(name, world.graph, world.run.network, world.now, resume_at)
         self.round, self.sequence, self.frame_round = resume_at or 0, 0, 0
-        self.frozen_until = 0.0
+        self.frozen_until, self.backlog = 0.0, []
         self.sent, self.spoke, self.replicas = {}, {}, {}
         self.closed = []
         self.announced = None
@@ -33,11 +33,11 @@ class Actor:
     def act(self, action, arguments):
         if self.world.actors.get(self.name) is not self:
             return
-        if self.world.now < self.frozen_until:
-            self.world.at(self.frozen_until, self.act, action, arguments)
-            return
-        action(*arguments)
-        self.settle()
+        self.backlog.append((action, arguments))
+        while self.backlog and self.world.now >= self.frozen_until:
+            action, arguments = self.backlog.pop(0)
+            action(*arguments)
+            self.settle()
 
     def tick(self):
         self.rounds.tick(self.world.now)
@@ -187,6 +187,7 @@ class World:
     def freeze(self, name, seconds):
         if actor := self.actors.get(name):
             actor.frozen_until = max(actor.frozen_until, self.now + seconds)
+            self.at(actor.frozen_until, actor.act, actor.settle, ())
 
     # What happened
 

@@ -12,7 +12,8 @@ EXTENSION = 3
 MAX_ROUND_TRIP = 0.5
 """Seconds of network delay that are never held against a neighbour."""
 
-LATE_SECONDS = 0.6
+JITTER = 0.005
+LATE_SECONDS = 0.3
 LATE_ROUNDS = 5
 KEEP_UP_LAG = 2
 KEEP_UP_ROUNDS = 5
@@ -43,6 +44,8 @@ class Punctuality:
     awaited: bool = True
     excess: float = 0.0
     """Seconds of delay beyond the allowance. Punctual rounds pay it off, so jitter does not add up."""
+    worst: float = 0.0
+    """The largest single part of `excess`. One stall, however long, is not lateness."""
     late_rounds: int = 0
     streak: int = 0
     owed: float = 0.0
@@ -51,13 +54,14 @@ class Punctuality:
 
     def note_delay(self, delay: float, allowance: float) -> bool:
         """Its frame came `delay` seconds after the median neighbour's. True if it is persistently late."""
-        self.excess = max(0.0, self.excess + delay - allowance)
-        self.late_rounds = self.late_rounds + (delay > allowance) if self.excess else 0
-        return self.excess >= LATE_SECONDS and self.late_rounds >= LATE_ROUNDS
+        over = delay - allowance - JITTER
+        self.excess = max(0.0, self.excess + over)
+        self.worst, self.late_rounds = (max(self.worst, over), self.late_rounds + (over > 0)) if self.excess else (0, 0)
+        return self.excess - self.worst >= LATE_SECONDS and self.late_rounds >= LATE_ROUNDS
 
     def stop_waiting(self, wasted: float, now: float) -> None:
         self.owed, self.owed_at = self._owed(now) + self.excess + wasted, now
-        self.awaited, self.excess, self.late_rounds, self.streak = False, 0.0, 0, 0
+        self.awaited, self.excess, self.worst, self.late_rounds, self.streak = False, 0.0, 0.0, 0, 0
 
     def note_lag(self, lag: int, deadline: float, now: float) -> bool:
         """Its newest frame is `lag` rounds old. True if it has earned being waited for again.
