@@ -39,7 +39,8 @@ def main(run_file: Path, *overrides: str) -> None:
         blamed = {event["peer"] for event in run["events"] if event["kind"] in ("suspected", "late")}
         print(
             f"| {case} | {len(finished)} | {run['accuracy']['mean']:.1%} "
-            f"| {fmean(node['recall']['3'] for node in finished):.0%} | {median(node['rounds_per_second'] for node in finished):.0f} "
+            f"| {fmean(node['recall']['3'] for node in finished):.0%} "
+            f"| {median(node['rounds_per_second'] for node in finished):.0f} "
             f"| {run['longest_round_seconds']:.2f} s | {blamed.pop() if len(blamed) == 1 else len(blamed)} |",
             flush=True,
         )

@@ -40,6 +40,18 @@ def cluster(
     raise typer.Exit(launcher.launch(run, folder, resume))
 
 
+@app.command()
+def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Play the same run in one process, deterministically."""
+    from phalanx import runfile
+
+    run = runfile.load(run_file, overrides or [])
+
+    from phalanx_cluster.simulator import runner
+
+    runner.main(run, out or _new_folder(run_file))
+
+
 def _new_folder(run_file: Path) -> Path:
     stem = Path("runs") / f"{run_file.stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     return Path(f"{stem}-{os.getpid()}") if stem.exists() else stem

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from phalanx import aggregation, storage, tasks, topology
+from phalanx import aggregation, tasks, topology
 from phalanx.config import Run
-from phalanx.daemon.node import Result
-from phalanx.errors import PhalanxError
 from phalanx.protocol.messages import Event
+from phalanx.results import Result
+from phalanx_cluster import attacks
 from phalanx_cluster.processes import LocalProcesses
 from phalanx_cluster.progress import Display
-from phalanx_cluster.record import Record
+from phalanx_cluster.record import Record, claim
 from phalanx_cluster.reports import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
 from phalanx_cluster.schedule import LASTING, Schedule
 
@@ -32,11 +32,12 @@ def launch(run: Run, folder: Path, resume: bool) -> int:
     torch.set_num_threads(1)
     topology.build(run)
     aggregation.create(run.aggregation.rule, 0.0)
+    attacks.find(run)
     tasks.preload(run)
     claim(folder, resume)
     launcher = Launcher(run, LocalProcesses(run, folder), began)
     launcher.supervise()
-    storage.write_json(folder / "summary.json", launcher.record.summary())
+    launcher.record.write(folder)
     launcher.display.conclude(folder)
     if launcher.failure:
         print(f"error: {launcher.failure}", file=sys.stderr)
@@ -45,19 +46,6 @@ def launch(run: Run, folder: Path, resume: bool) -> int:
         launcher.display.say(f"Stopped. To go on, add: --out {folder} --resume")
         return 128 + launcher.interrupted
     return 0
-
-
-def claim(folder: Path, resume: bool) -> None:
-    """Make sure that `folder` exists, and that a new run would overwrite nothing in it."""
-    try:
-        used = folder.is_dir() and any(folder.iterdir())
-        if used and not resume:
-            raise PhalanxError(f"{folder} is not empty; choose another --out, or add --resume to go on with its run")
-        if resume and not any(folder.glob("*/checkpoints")):
-            raise PhalanxError(f"{folder} holds no checkpoint to resume from")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise PhalanxError(f"cannot use {folder} for results: {error.strerror}") from None
 
 
 class Launcher:
@@ -77,6 +65,7 @@ class Launcher:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._interrupt)
         self.display.say(f"Starting {len(self._run.members)} nodes over mutual TLS.")
+        self.display.warn_of_budgets()
         try:
             for name in self._run.members:
                 self._start(name)
@@ -103,11 +92,11 @@ class Launcher:
             return
         match report:
             case Progress(round, started, idle) if node.state in RUNNING:
-                node.round, node.state = round, "waiting" if idle else "training"
+                node.round, node.state = min(round, self._run.rounds), "waiting" if idle else "training"
                 if started and self.record.startup_seconds is None:
                     self.record.startup_seconds = time.monotonic() - self._began
             case Metrics(values):
-                node.accuracy = values["accuracy"]
+                self.record.add_metrics(name, values)
             case Event():
                 self.record.add_event(name, report)
                 self.display.event(name, report)

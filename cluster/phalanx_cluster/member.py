@@ -17,9 +17,12 @@ from phalanx.config import Phase, Run
 from phalanx.daemon import process
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
+from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.errors import PhalanxError
+from phalanx.learning.task import Task
 from phalanx.protocol.messages import Event
 from phalanx.transport.identity import Identity
+from phalanx_cluster.attacks.liar import Liar
 from phalanx_cluster.faults import Injector
 from phalanx_cluster.reports import Failed, GiveUp, Heal, Metrics, Progress, Report
 
@@ -32,6 +35,7 @@ class Reporter(Hooks):
 
     def __init__(self, run: Run, name: str, over: set[int], pipe: Connection) -> None:
         self._pipe = pipe
+        self._liar = Liar(run) if name not in run.honest else None
         self._lock = threading.Lock()
         self._injector = Injector(run.faults, name, over, self.report) if run.faults else None
         if self._injector and any(fault.kind == "partition" for fault in run.faults):
@@ -40,6 +44,12 @@ class Reporter(Hooks):
     def report(self, report: Report) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._pipe.send(report)
+
+    def task(self, task: Task) -> Task:
+        return self._liar.task(task) if self._liar else task
+
+    def outgoing(self, trainer: Trainer, round: int, frames: Frames) -> Frames:
+        return self._liar.outgoing(trainer, round, frames) if self._liar else frames
 
     def attach(self, node: Node) -> None:
         asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._obey, node)

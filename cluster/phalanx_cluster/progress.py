@@ -15,6 +15,7 @@ from rich.text import Text
 from phalanx.config import Fault
 from phalanx.protocol.messages import Event
 from phalanx.telemetry import describe
+from phalanx_cluster import attacks
 from phalanx_cluster.record import Record
 
 REDRAW_SECONDS = 0.2
@@ -42,6 +43,10 @@ class Display:
     def say(self, line: str) -> None:
         self._console.print(line)
 
+    def warn_of_budgets(self) -> None:
+        if over := attacks.over_budget(self._record.run):
+            self.say(f"Attackers weigh more than delta_max around {', '.join(over)}.")
+
     def fault(self, fault: Fault, news: str) -> None:
         """A fault began or ended, so what the others then observe of its nodes is worth saying again."""
         self._said = {said for said in self._said if said[0] not in fault.targets}
@@ -49,7 +54,7 @@ class Display:
 
     def event(self, node: str, event: Event) -> None:
         """Every neighbour observes the same thing, and one line is enough."""
-        if (said := (event.peer or node, event.kind)) not in self._said:
+        if node in self._record.run.honest and (said := (event.peer or node, event.kind)) not in self._said:
             self._said.add(said)
             self.say(f"{node}: {describe(event)}")
 

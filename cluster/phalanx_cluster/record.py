@@ -1,12 +1,15 @@
 """What is known about a run of many nodes, and its summary."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from phalanx import storage, topology
 from phalanx.config import Fault, Run
-from phalanx.daemon.node import Result
+from phalanx.errors import PhalanxError
 from phalanx.protocol.messages import Event
+from phalanx.results import Result
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Record:
     nodes: dict[str, NodeRecord] = field(init=False)
     events: list[dict[str, Any]] = field(default_factory=list)
     faults: list[dict[str, Any]] = field(default_factory=list)
+    metrics: list[dict[str, Any]] = field(default_factory=list)
     startup_seconds: float | None = None
 
     def __post_init__(self) -> None:
@@ -31,6 +35,13 @@ class Record:
 
     def add_event(self, node: str, event: Event) -> None:
         self.events.append({"round": event.round, "node": node, **asdict(event)})
+
+    def add_metrics(self, node: str, values: dict[str, Any]) -> None:
+        self.nodes[node].accuracy = values["accuracy"]
+        self.metrics.append({"node": node, **values})
+
+    def write(self, folder: Path) -> None:
+        storage.write_json(folder / "summary.json", self.summary())
 
     def add_fault(self, fault: Fault, round: int) -> None:
         self.faults.append({"kind": fault.kind, "nodes": fault.targets, "round": round, "phase": fault.phase})
@@ -59,11 +70,30 @@ class Record:
             "nodes": {name: _describe(node) for name, node in self.nodes.items()},
             "events": sorted(self.events, key=lambda event: event["round"]),
             "faults": self.faults,
+            "disagreement": max(filter(None, (result.disagreement for result in finished.values())), default=None),
+            "rounds": self.run.rounds,
+            "attackers": self.run.members[len(self.run.honest) :],
+            "graph": topology.build(self.run).neighbours,
         }
 
 
 def _describe(node: NodeRecord) -> dict[str, Any]:
     entry = {"state": node.state, "round": node.round, "accuracy": None}
     if node.result:
-        entry |= asdict(node.result.score) | {"rounds_per_second": node.result.rounds_per_second}
+        result = asdict(node.result)
+        score = result.pop("score")
+        entry = result | score | {"state": node.state}
     return entry
+
+
+def claim(folder: Path, resume: bool) -> None:
+    """Make sure that `folder` exists, and that a new run would overwrite nothing in it."""
+    try:
+        used = folder.is_dir() and any(folder.iterdir())
+        if used and not resume:
+            raise PhalanxError(f"{folder} is not empty; choose another --out, or add --resume to go on with its run")
+        if resume and not any(folder.glob("*/checkpoints")):
+            raise PhalanxError(f"{folder} holds no checkpoint to resume from")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PhalanxError(f"cannot use {folder} for results: {error.strerror}") from None

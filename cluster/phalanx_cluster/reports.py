@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.daemon.node import Result
 from phalanx.protocol.messages import Event
+from phalanx.results import Result
 
 
 @dataclass(frozen=True)

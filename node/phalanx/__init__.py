@@ -7,12 +7,22 @@ from phalanx.errors import PhalanxError
 
 if TYPE_CHECKING:
     from phalanx.aggregation import aggregate
+    from phalanx.aggregation.rule import Rule, Weighing
     from phalanx.learning.task import NodeInfo, Task
+    from phalanx.peer import Peer, join
 
-__all__ = ["NodeInfo", "PhalanxError", "Task", "aggregate"]
+__all__ = ["NodeInfo", "Peer", "PhalanxError", "Rule", "Task", "Weighing", "aggregate", "join"]
 
 # These load on first use, so that `phalanx --help` does not wait for torch.
-_HOMES = {"NodeInfo": "phalanx.learning.task", "Task": "phalanx.learning.task", "aggregate": "phalanx.aggregation"}
+_HOMES = {
+    "Peer": "phalanx.peer",
+    "join": "phalanx.peer",
+    "Rule": "phalanx.aggregation.rule",
+    "Weighing": "phalanx.aggregation.rule",
+    "NodeInfo": "phalanx.learning.task",
+    "Task": "phalanx.learning.task",
+    "aggregate": "phalanx.aggregation",
+}
 
 
 def __getattr__(name: str) -> object:

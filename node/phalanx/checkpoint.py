@@ -16,7 +16,6 @@ from phalanx import storage
 from phalanx.errors import PhalanxError
 
 FORMAT = 1
-KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,10 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 class Store:
     """One node's checkpoints. `owner` says whose they are: the run's name, seed and layout, and the node."""
 
-    def __init__(self, folder: Path, owner: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, owner: dict[str, Any], kept: int = 2) -> None:
         self._folder = folder
         self._owner = owner
+        self._kept = kept
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Raises OSError, and then has cost no earlier checkpoint."""
@@ -55,7 +55,7 @@ class Store:
         metadata = {"format": str(FORMAT), "state": text, "sha256": _digest(text, checkpoint.tensors)}
         serial = int(earlier[0].stem) + 1 if earlier else 0
         write_tensors(self._folder / f"{serial:09}.safetensors", checkpoint.tensors, metadata)
-        for path in earlier[KEPT - 1 :]:
+        for path in earlier[self._kept - 1 :]:
             path.unlink()
 
     def load(self, report_damage: Callable[[str], None]) -> Checkpoint | None:

@@ -65,21 +65,35 @@ class Network(Section):
 
 
 class Training(Section):
-    algorithm: Literal["dsgd"] = "dsgd"
+    algorithm: Literal["dsgd", "dfedavgm", "adpsgd", "djam", "fsr"] = "dsgd"
     lr: float = Field(default=0.1, gt=0)
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
     batch_size: Count = 32
+    local_steps: Count | None = None
+    coupling: float = Field(default=1.0, gt=0)
+    mixing_rounds: int | None = Field(default=None, ge=0)
     evaluate_every: Count | None = None
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    compare_alone: bool = False
 
 
 class Aggregation(Section):
     rule: str = "rtc+"
     delta_max: float | None = Field(default=None, ge=0, lt=1)
+    raise_delta: bool = False
+    pre: Literal["nnm", "bucketing"] | None = None
 
 
 class FillIn(Section):
-    method: Literal["drop"] = "drop"
+    method: Literal["prototype", "will", "ibe", "dlg", "cpl", "random", "last", "drop"] = "prototype"
+    memory_mb: float = Field(default=256.0, ge=0)
+
+
+class Privacy(Section):
+    noise_multiplier: float = Field(default=1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    delta: float = Field(default=1e-5, gt=0, lt=1)
 
 
 class Checkpoints(Section):
@@ -87,9 +101,10 @@ class Checkpoints(Section):
 
 
 class Attack(Section):
-    kind: Literal["none"] = "none"
+    kind: str = "none"
     nodes: int = Field(default=1, ge=0)
     strength: float = Field(default=1.0, ge=0)
+    noise: float = Field(default=0.0, ge=0)
 
 
 class Fault(Section):
@@ -123,6 +138,7 @@ class Peer(Section):
     name: Name
     certificate: LocalPath
     address: Address | None = None
+    fill_in: bool = True
 
 
 class Run(Section):
@@ -135,6 +151,7 @@ class Run(Section):
     training: Training = Training()
     aggregation: Aggregation = Aggregation()
     fill_in: FillIn = FillIn()
+    privacy: Privacy | None = None
     checkpoint: Checkpoints = Checkpoints()
     attack: Attack = Attack()
     faults: list[Fault] = []
@@ -161,6 +178,10 @@ class Run(Section):
             raise ValueError(f"two [[peers]] are named {twice[0]!r}")
         if self.peers and self.network.nodes not in (None, len(members)):
             raise ValueError(f"network.nodes is {self.network.nodes}, but {len(members)} [[peers]] are listed")
+        if self.privacy and (
+            self.training.algorithm != "dsgd" or self.fill_in.method == "will" or self.aggregation.raise_delta
+        ):
+            raise ValueError("[privacy] needs the dsgd algorithm, and rules out a will and raise_delta")
         if not self.honest:
             raise ValueError(f"attack.nodes is {self.attack.nodes}, which leaves no honest node")
         for fault in self.faults:

@@ -25,7 +25,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Run:
     for override in overrides:
         _apply(override, document)
     folder = path.absolute().parent
-    _anchor_task_file(document, folder)
+    _anchor_python_files(document, folder)
     try:
         return Run.model_validate(document, context={"folder": folder})
     except ValidationError as error:
@@ -48,10 +48,11 @@ def _apply(override: str, document: dict[str, Any]) -> None:
         document[last] = text.strip()
 
 
-def _anchor_task_file(document: dict[str, Any], folder: Path) -> None:
-    match document:
-        case {"task": {"name": str(name)} as task} if ".py:" in name:
-            task["name"] = str(folder / Path(name).expanduser())
+def _anchor_python_files(document: dict[str, Any], folder: Path) -> None:
+    for section, key in (("task", "name"), ("aggregation", "rule"), ("attack", "kind")):
+        table = document.get(section)
+        if isinstance(table, dict) and isinstance(name := table.get(key), str) and ".py:" in name:
+            table[key] = str(folder / Path(name).expanduser())
 
 
 def _keys(section: type[Section], prefix: str = "") -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def describe(event: Event) -> str:
 class Journal:
     """Appends to events.jsonl and metrics.jsonl. A full disk costs these lines, not the run."""
 
-    def __init__(self, folder: Path, node: str) -> None:
+    def __init__(self, folder: Path | None, node: str) -> None:
         self._folder, self._node = folder, node
         self._warned = False
 
@@ -29,9 +29,13 @@ class Journal:
         self._append("events.jsonl", asdict(event))
 
     def metrics(self, values: dict[str, Any]) -> None:
+        figures = (f"{key} {values[key]:.4g}" for key in ("train_loss", "loss", "accuracy") if values[key] is not None)
+        log.info("round %d: %s", values["round"], ", ".join(figures))
         self._append("metrics.jsonl", values)
 
     def _append(self, name: str, values: dict[str, Any]) -> None:
+        if self._folder is None:
+            return
         try:
             with (self._folder / name).open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"node": self._node, **values}) + "\n")
@@ -49,9 +53,22 @@ class Timing:
     advanced: int = 0
     seconds: float = 0.0
     longest: float | None = None
+    phases: dict[str, float] = field(default_factory=lambda: {"step": 0.0, "wait": 0.0, "mix": 0.0})
+    """Seconds spent in each, in all."""
+    _mark: float = 0.0
+    _round: float = 0.0
 
-    def add(self, seconds: float, advanced: int) -> None:
-        """A round took `seconds`, evaluation aside, and moved the round number on by `advanced`."""
+    def resume(self, now: float) -> None:
+        """The time since the last lap, spent starting or evaluating, does not count."""
+        self._mark = now
+
+    def lap(self, phase: str, now: float) -> None:
+        self.phases[phase] += now - self._mark
+        self._round, self._mark = self._round + now - self._mark, now
+
+    def end_round(self, advanced: int) -> None:
+        """The round moved the round number on by `advanced`."""
+        seconds, self._round = self._round, 0.0
         self.ran += 1
         if self.ran > 1:
             self.longest = max(self.longest or 0.0, seconds)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import networkx as nx
+import numpy as np
 
 from phalanx.config import Network, Run, name_order
 from phalanx.errors import PhalanxError, unknown
@@ -32,6 +33,14 @@ class Topology:
         """The number of hops from `node` to the farthest member."""
         hops: dict[str, int] = nx.single_source_shortest_path_length(nx.from_dict_of_lists(self.neighbours), node)
         return max(hops.values())
+
+    def mixing_rounds(self) -> int:
+        """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100."""
+        graph = nx.from_dict_of_lists(self.neighbours)
+        adjacency = nx.to_numpy_array(graph)
+        mixing = np.eye(len(graph)) - self.weight * (np.diag(adjacency.sum(axis=1)) - adjacency)
+        slowest = float(np.abs(np.linalg.eigvalsh(mixing - 1 / len(graph))).max())
+        return min(100, max(10, math.ceil(math.log(0.01) / math.log(max(slowest, 0.01)) - 1e-6)))
 
     def budget(self, node: str) -> float:
         """δ: how much of the weight around `node` may belong to liars."""
@@ -91,6 +100,13 @@ def build(run: Run) -> Topology:
         for index in range(len(members))
     }
     return Topology(neighbours, run.aggregation.delta_max)
+
+
+def mixing_rounds(run: Run, graph: Topology) -> int:
+    """The rounds with no step that follow the last one, so that sites leave with one model."""
+    if run.training.mixing_rounds is not None:
+        return run.training.mixing_rounds
+    return graph.mixing_rounds() if len(graph.neighbours) > 1 else 0
 
 
 def _draw(shape: str, run: Run) -> "nx.Graph[int]":

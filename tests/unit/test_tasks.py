@@ -111,7 +111,7 @@ def test_a_users_function_gets_its_options(source):
         ({"name": "mnist", "data": "/no/such"}, "no folder /no/such"),
         ({"name": "/no/such.py:build"}, "no file"),
         ({"name": "no.such:build"}, "no module"),
-        ({"name": f"{TASKS}:nothing"}, "has no function 'nothing'"),
+        ({"name": f"{TASKS}:nothing"}, "has no function or class 'nothing'"),
         ({"name": f"{TASKS}:blobs", "options": {"hiden": 1}}, "hiden"),
         ({"name": "builtins:repr"}, "must return a phalanx.Task"),
     ],

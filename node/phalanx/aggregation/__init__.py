@@ -3,19 +3,33 @@
 import torch
 from torch import Tensor
 
-from phalanx.aggregation.mean import Mean
-from phalanx.aggregation.rtc import RemoveThenClip
-from phalanx.aggregation.rtc_plus import RemoveThenClipPlus
+from phalanx import plugins
+from phalanx.aggregation import clipping, coordinates, ios, krum, mean, pre_steps, rfa, rtc, rtc_plus, ubar
 from phalanx.aggregation.rule import Neighbour, Rule
-from phalanx.errors import PhalanxError, unknown
+from phalanx.errors import PhalanxError
 
-RULES: dict[str, type[Rule]] = {"rtc+": RemoveThenClipPlus, "rtc": RemoveThenClip, "mean": Mean}
+RULES: dict[str, type[Rule]] = {
+    "rtc+": rtc_plus.RemoveThenClipPlus,
+    "rtc": rtc.RemoveThenClip,
+    "mean": mean.Mean,
+    "scclip": clipping.SelfCentredClipping,
+    "cs+": clipping.ClippedSummation,
+    "rfa": rfa.GeometricMedian,
+    "ubar": ubar.Ubar,
+    "trimmed-mean": coordinates.TrimmedMean,
+    "median": coordinates.Median,
+    "krum": krum.Krum,
+    "ios": ios.OutlierScissor,
+}
 
 
-def create(name: str, delta_max: float) -> Rule:
-    if name not in RULES:
-        raise unknown("aggregation.rule", name, RULES)
-    return RULES[name](delta_max)
+def create(name: str, delta_max: float, pre: str | None = None) -> Rule:
+    if "oracle" in name and ":" not in name:
+        raise PhalanxError(f"the rule {name!r} must know who is honest, so only `phalanx simulate` can run it")
+    rule = plugins.choose("aggregation.rule", name, RULES)(delta_max)
+    if not isinstance(rule, Rule):
+        raise PhalanxError(f"aggregation.rule: {name} must be a subclass of phalanx.Rule")
+    return pre_steps.PRE_STEPS[pre](rule) if pre else rule
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """What every rule has in common."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,10 @@ TINY = 1e-30
 """Stands in for a zero denominator: equal models are at distance 0."""
 SLACK = 1e-6
 """Budgets are this much larger, so that three float32 weights of 0.1 fit a budget of 0.3."""
+
+
+Verdicts = dict[str, float | None]
+"""For each neighbour its `Weighing.kept`, or None if it was not finite."""
 
 
 class Neighbour(NamedTuple):
@@ -43,6 +47,18 @@ class Geometry:
     pull: Array
     """(k,): ⟨u_j, x − h⟩, positive for a neighbour that pulls against that step."""
 
+    @classmethod
+    def of(cls, neighbours: Sequence[Neighbour], gram: Array, has_step: bool) -> "Geometry":
+        """`gram` is (k + 1, k + 1): the neighbours' offsets, then x − h."""
+        names, _, weights, virtual = zip(*neighbours, strict=True)
+        lengths = np.sqrt(gram.diagonal())
+        step = float(lengths[-1]) if has_step else None
+        return cls(list(names), np.array(weights), np.array(virtual), gram[:-1, :-1], lengths[:-1], step, gram[-1, :-1])
+
+    def with_node(self) -> tuple[Array, Array]:
+        """The Gram matrix and the weights of k + 1 points: the neighbours, then the node itself at zero."""
+        return np.pad(self.gram, (0, 1)), np.append(self.weights, max(TINY, 1 - self.weights.sum()))
+
 
 class Weighing(NamedTuple):
     """A rule's answer, as two arrays of shape (k,)."""
@@ -53,50 +69,75 @@ class Weighing(NamedTuple):
     """How much of each neighbour's say survived: 1 is untouched, 0 is removed, and between is clipped."""
 
 
-class Rule(ABC):
-    """One node's rule. An instance may remember a few numbers from round to round."""
+@dataclass(frozen=True)
+class Models:
+    """The tensors behind a Geometry, for the few rules that need more than inner products."""
+
+    own: Tensor
+    halves: list[Tensor]
+    loss: Callable[[Tensor], float] | None
+    """A model's loss on the node's current batch, if it has one."""
+
+
+class Rule:
+    """One node's rule. Override `weigh`, or `apply` if the result is not a weighted sum of the models."""
 
     def __init__(self, delta_max: float) -> None:
         self.delta_max = delta_max
         self.memory: dict[str, Any] = {}
-        """Whatever must survive a restart, as JSON values."""
+        """The few numbers that must survive a restart, as JSON values."""
 
-    @abstractmethod
     def weigh(self, around: Geometry) -> Weighing:
         """Decide on each neighbour's share. There is at least one neighbour."""
+        raise NotImplementedError
+
+    def apply(self, around: Geometry, models: Models, out: Tensor) -> Array:
+        """Write the new model to `out`, and return `Weighing.kept`."""
+        shares, kept = self.weigh(around)
+        vectors.combine(models.own, models.halves, shares, out)
+        return kept
+
+    def liars(self, around: Geometry) -> int:
+        """The most neighbours that fit in the budget, for rules that count instead of weighing."""
+        return int((np.sort(around.weights).cumsum() <= self.delta_max * (1 + SLACK)).sum())
 
     def mix(
-        self, own: Tensor, neighbours: Sequence[Neighbour], before: Tensor | None, out: Tensor
-    ) -> dict[str, float | None]:
-        """Write the new model to `out`, which may be `before`.
-
-        Returns the verdict on each neighbour: its `Weighing.kept`, or None if it was not finite.
-        """
-        verdicts: dict[str, float | None] = dict.fromkeys(neighbour.name for neighbour in neighbours)
-        gram = vectors.gram(own, [*(neighbour.half for neighbour in neighbours), own if before is None else before])
-        finite = np.isfinite(gram.diagonal())
-        if not finite.all():
-            neighbours = [neighbour for neighbour, sound in zip(neighbours, finite, strict=False) if sound]
-            gram = gram[finite][:, finite]
-        if not neighbours or not finite[-1]:
+        self,
+        own: Tensor,
+        neighbours: Sequence[Neighbour],
+        before: Tensor | None,
+        out: Tensor,
+        loss: Callable[[Tensor], float] | None = None,
+    ) -> Verdicts:
+        """Write the new model to `out`, which may be `before`."""
+        verdicts: Verdicts = dict.fromkeys(neighbour.name for neighbour in neighbours)
+        halves = [neighbour.half for neighbour in neighbours]
+        gram = vectors.gram(own, [*halves, own if before is None else before])
+        if not math.isfinite(gram.trace()):
+            finite = np.isfinite(gram.diagonal())
+            neighbours = [each for each, sound in zip(neighbours, finite, strict=False) if sound and finite[-1]]
+            halves, gram = [neighbour.half for neighbour in neighbours], gram[finite][:, finite]
+        if not neighbours:
             out.copy_(own)
             return verdicts
-        lengths = np.sqrt(gram.diagonal())
-        around = Geometry(
-            names=[neighbour.name for neighbour in neighbours],
-            weights=np.array([neighbour.weight for neighbour in neighbours]),
-            virtual=np.array([neighbour.virtual for neighbour in neighbours]),
-            gram=gram[:-1, :-1],
-            distances=lengths[:-1],
-            step=None if before is None else float(lengths[-1]),
-            pull=gram[-1, :-1],
-        )
-        shares, kept = self.weigh(around)
-        vectors.combine(own, [neighbour.half for neighbour in neighbours], shares, out)
-        verdicts.update(zip(around.names, kept.tolist(), strict=True))
+        around = Geometry.of(neighbours, gram, has_step=before is not None)
+        verdicts.update(zip(around.names, self.apply(around, Models(own, halves, loss), out).tolist(), strict=True))
         return verdicts
 
 
 def clip(distances: Array, radius: float | Array) -> Array:
     """The factors, at most 1, that bring vectors of these lengths inside `radius`."""
     return np.minimum(1.0, (radius + TINY) / (distances + TINY))
+
+
+def distances_from(gram: Array, mix: Array) -> Array:
+    """Each point's distance from the combination of points that `mix` gives."""
+    along = gram @ mix
+    squares: Array = np.abs(gram.diagonal() - 2 * along + along @ mix)
+    return np.sqrt(squares)
+
+
+def squared_distances(gram: Array) -> Array:
+    """Between every two points."""
+    squares: Array = np.abs(gram.diagonal() + gram.diagonal()[:, None] - 2 * gram)
+    return squares

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from phalanx.config import Run
+from phalanx.daemon.trainer import Trainer
 from phalanx.errors import PhalanxError
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Decision, Event, Frame, Goodbye, Status
 from phalanx.protocol.rounds import Rounds
+from phalanx.protocol.stand_ins import StandIns
 from phalanx.topology import Topology
 from phalanx.transport import wire
 from phalanx.transport.feed import Feed, Packed
@@ -30,9 +32,22 @@ REMINDER_SECONDS = 10.0
 class Stopped(Exception):
     """The node was asked to stop while it waited."""
 
+    def __init__(self, goodbye: Goodbye) -> None:
+        self.goodbye = goodbye
+
 
 class Stranded(Exception):
     """There is nobody left to train with."""
+
+
+class Owner(Protocol):
+    """The node, as far as its exchange needs it."""
+
+    gate: Callable[[str], Awaitable[None]] | None
+
+    def record(self, event: Event) -> None: ...
+    def bar(self, peer: str) -> None: ...
+    def inherit(self, peer: str, will: bytes) -> None: ...
 
 
 class Exchange:
@@ -41,17 +56,23 @@ class Exchange:
     def __init__(
         self,
         run: Run,
-        topology: Topology,
+        graph: Topology,
         identity: Identity,
         hello: pb.Hello,
-        size: int,
+        trainer: Trainer,
         resume_at: int | None,
-        record: Callable[[Event], None],
-        gate: Callable[[str], Awaitable[None]] | None,
+        owner: Owner,
     ) -> None:
-        self.rounds = Rounds(identity.name, topology, run.network, time.monotonic(), resume_at)
-        self.links = Links(run, identity, hello, size, self, gate)
-        self._record = record
+        learner = trainer.learner
+        self.rounds = Rounds(identity.name, graph, run.network, time.monotonic(), resume_at, learner.synchronous)
+        self.links = Links(run, identity, hello, len(learner.model), self)
+        self._owner = owner
+        self._barred: set[str] = set()
+        self._testators: set[str] = set()
+        self._will: bytes | None = None
+        self._stand_ins = StandIns(
+            self.rounds, graph, lambda peer: peer not in self._barred and trainer.steward.allows(peer)
+        )
         self._heartbeat = min(HEARTBEAT_SECONDS, self.rounds.deadline.seconds / 4)
         self._feeds: list[Feed] = []
         self._announced = self.rounds.status()
@@ -61,7 +82,17 @@ class Exchange:
         self._timer: asyncio.TimerHandle | None = None
         self._reminded = 0.0
 
-    async def open(self, listen: str | None) -> None:
+    @property
+    def gate(self) -> Callable[[str], Awaitable[None]] | None:
+        return self._owner.gate
+
+    @property
+    def duties(self) -> frozenset[str]:
+        """The lost peers whose agents this node should host. Any thread may read it."""
+        return self._stand_ins.duties
+
+    async def open(self, listen: str | None, will: bytes | None) -> None:
+        self._will = will
         for neighbour in self.rounds.neighbours:
             if not self.links.reachable(neighbour):
                 raise PhalanxError(f"{self.rounds.name} and {neighbour} are neighbours, but neither has an address")
@@ -81,7 +112,9 @@ class Exchange:
         self._announce()
 
     def send(self, round: int, frames: dict[Feed, Packed]) -> None:
-        self._feeds[:] = frames
+        if self._feeds != list(frames):
+            self._feeds = list(frames)
+            self._route()
         for feed, frame in frames.items():
             feed.publish(frame)
         for link in self.links.open.values():
@@ -92,8 +125,8 @@ class Exchange:
         """The end of the round that `send` opened. Raises Stopped or Stranded."""
         return self._until(self._decide)
 
-    def stop(self) -> None:
-        self.fail(Stopped())
+    def stop(self, goodbye: Goodbye = Goodbye.STOPPING) -> None:
+        self.fail(Stopped(goodbye))
 
     async def close(self, goodbye: Goodbye) -> None:
         members = self.rounds.membership.members.items()
@@ -104,13 +137,28 @@ class Exchange:
 
     # What the links report
 
-    def link_opened(self, link: Link) -> None:
+    def link_opened(self, link: Link, theirs: pb.Hello) -> None:
         self._refusals.pop(link.member, None)
+        self.rounds.on_link(link.member, time.monotonic())
         link.send(self.rounds.status())
-        if link.member in self.rounds.membership.members:
-            link.feeds = self._feeds
-            self.rounds.on_link(link.member, time.monotonic())
-            self._settle()
+        if theirs.refuses_fill_in:
+            self.bar(link.member)
+        if self._will and link.member in self.rounds.neighbours:
+            link.send(wire.Will(self._will))
+        self._route()
+        self._settle()
+
+    def bar(self, member: str) -> None:
+        """It refused fill-in, left, or broke the protocol."""
+        if member not in self._barred:
+            self._barred.add(member)
+            self._owner.bar(member)
+
+    def left(self, member: str) -> None:
+        self.rounds.membership.expect(member, self.rounds.clock)
+        self.rounds.on_goodbye(member, Goodbye.LEAVING, time.monotonic())
+        self.bar(member)
+        self._settle()
 
     def link_closed(self, member: str, reason: str) -> None:
         if member in self.rounds.membership.members:
@@ -123,16 +171,21 @@ class Exchange:
         self._refusals[member] = reason
         self.link_closed(member, "its link was refused")
 
-    def deliver(self, link: Link, message: Frame | Status | Goodbye | None) -> None:
+    def deliver(self, link: Link, message: wire.News) -> None:
         member, now = link.member, time.monotonic()
-        if member not in self.rounds.membership.members:
-            return
         match message:
             case Frame():
                 self.rounds.on_frame(member, message, now)
             case Status():
                 self.rounds.on_status(member, message, now)
+            case Goodbye.LEAVING:
+                self.left(member)
+            case wire.Will(text):
+                if member not in self._testators:
+                    self._testators.add(member)
+                    self._owner.inherit(member, text)
             case Goodbye():
+                self.rounds.on_heard(member, now)
                 self.rounds.on_goodbye(member, message, now)
             case None:
                 self.rounds.on_heard(member, now)
@@ -152,7 +205,23 @@ class Exchange:
         self._settle()
         return future
 
+    def _route(self) -> None:
+        """Follow a change in who is there, or in which agents run here."""
+        if self.rounds.started:
+            self._stand_ins.review({feed.sender for feed in self._feeds} - {self.rounds.name})
+        for member in self.rounds.membership.members:
+            self.links.want(member)
+        audiences = [{feed.only} if feed.only else self._stand_ins.audience(feed.sender) for feed in self._feeds]
+        for member, link in self.links.open.items():
+            feeds = [feed for feed, audience in zip(self._feeds, audiences, strict=True) if member in audience]
+            if feeds != link.feeds:
+                link.feeds = feeds
+                link.flush()
+
     def _settle(self) -> None:
+        rounds = self.rounds
+        if rounds.events:
+            self._route()
         if self._waiter and not self._waiter[1].done():
             condition, future = self._waiter
             try:
@@ -162,12 +231,11 @@ class Exchange:
                     future.set_result(outcome)
             except Exception as error:
                 future.set_exception(error)
-        rounds = self.rounds
         while rounds.events:
-            self._record(rounds.events.pop(0))
+            self._owner.record(rounds.events.pop(0))
         while rounds.resyncs:
-            sender = rounds.resyncs.pop()
-            if link := self.links.open.get(rounds.sources[sender].member):
+            source = rounds.sources.get(sender := rounds.resyncs.pop())
+            if source and (link := self.links.open.get(source.member)):
                 link.send(wire.Resync(sender))
         if not rounds.started:
             self._announce()
@@ -191,6 +259,8 @@ class Exchange:
         self._timer = asyncio.get_running_loop().call_later(min(TICK_SECONDS, self._heartbeat / 2), self._tick)
         now = time.monotonic()
         self.rounds.tick(now)
+        if any(member.state is State.LOST for member in self.rounds.membership.members.values()):
+            self._route()
         self._settle()
         for link in self.links.open.values():
             if now - link.last_write >= self._heartbeat:

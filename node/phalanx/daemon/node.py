@@ -1,171 +1,200 @@
-"""One node's life: resume, wait for the others, run the rounds, and leave a model."""
+"""One node: its trainer, its exchange and its folder, and the round that joins them."""
 
 import asyncio
 import logging
 import math
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import torch
 
-from phalanx import checkpoint, storage, tasks, topology
+from phalanx import results, tasks, topology
 from phalanx.config import Run
 from phalanx.daemon.exchange import Exchange, Stopped, Stranded
+from phalanx.daemon.folder import Folder
 from phalanx.daemon.hooks import Hooks
-from phalanx.daemon.saver import Saver
-from phalanx.daemon.trainer import Trainer
+from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.daemon.worker import Worker
-from phalanx.errors import PhalanxError
-from phalanx.learning.evaluation import Score, evaluate
+from phalanx.learning import algorithms
+from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
+from phalanx.privacy import Ledger
 from phalanx.protocol.messages import Decision, Event, Goodbye
+from phalanx.results import Ending, Result
 from phalanx.telemetry import Journal, Timing
 from phalanx.transport import handshake
-from phalanx.transport.feed import Feed, Packed
 from phalanx.transport.identity import Identity
 
 log = logging.getLogger("phalanx")
 
-PROGRESS_ROWS = 2000
-"""Evaluations before the last use about this many test rows."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """What result.json holds. A node is "stranded" when it ended early for want of neighbours."""
-
-    state: Literal["finished", "stranded", "stopped"]
-    round: int
-    score: Score
-    rounds_per_second: float | None
-    longest_round_seconds: float | None
-
 
 class Node:
-    """Building one loads the task and any checkpoint, and raises PhalanxError if either is at fault."""
+    """Building one loads the task and any checkpoint, and raises PhalanxError if either is at fault.
 
-    def __init__(self, run: Run, identity: Identity, folder: Path, hooks: Hooks | None = None) -> None:
-        self.name = identity.name
-        self.timing = Timing()
-        self._run, self._folder, self._hooks = run, folder, hooks or Hooks()
+    `run` drives it through `open`, then `step`, `trade` and `mix` for each round, then `conclude`.
+    `phalanx.join` drives it the same way, with a `learner` of its own and perhaps no `folder`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        identity: Identity,
+        folder: Path | None,
+        hooks: Hooks | None = None,
+        learner: Learner | None = None,
+    ) -> None:
+        self.name, self.config, self.timing = identity.name, run, Timing()
+        self._hooks = hooks or Hooks()
         self._journal = Journal(folder, self.name)
-        graph, index = topology.build(run), run.members.index(self.name)
-        learner = Learner(tasks.build(run, self.name), run.training, (run.seed, index))
-        torch.manual_seed(run.seed << 16 | index)  # The same model everywhere, but each node's own dropout.
+        graph, index, own_process = topology.build(run), run.members.index(self.name), learner is None
+        if learner is None:
+            task = self._hooks.task(tasks.build(run, self.name))
+            learner = algorithms.create(task, run.training, (run.seed, index), run.privacy)
+            torch.manual_seed(run.seed << 16 | index)  # The same model everywhere, but each node's own dropout.
         hello = handshake.hello(run, graph, identity, learner.flat)
-        self.trainer = Trainer(run, graph, self.name, learner, self._record)
+        self.trainer = Trainer(run, graph, self.name, learner, self.record)
+        self._folder = Folder(folder, self.trainer, self.record) if folder else None
+        saved = self._folder.resume() if self._folder else None
+        if saved and own_process:
+            torch.set_rng_state(saved.tensors["random"])
+        self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, PrivateDsgd) else None
+        self.round = saved.round if saved else 0
+        self.mixing_rounds = topology.mixing_rounds(run, graph)
+        self.exchange = Exchange(run, graph, identity, hello, self.trainer, saved.round if saved else None, self)
+        self.gate = self._hooks.gate
+        self._evaluate_every = run.training.evaluate_every or math.ceil(run.rounds / 20)
+        self._worker: Worker | None = None
 
-        self._owner = {"name": run.name, "seed": run.seed, "layout": hello.layout, "node": self.name}
-        store = checkpoint.Store(folder / "checkpoints", self._owner)
-        self._saver = Saver(store, run.checkpoint.every, self._record)
-        resume_at = self._resume(store)
-        self.round = resume_at or 0
-        self.exchange = Exchange(
-            run, graph, identity, hello, len(learner.model), resume_at, self._record, self._hooks.gate
-        )
-        self._evaluate_every = run.training.evaluate_every or math.ceil(run.rounds / 10)
-        self._round_began = 0.0
+    @property
+    def done(self) -> bool:
+        return self.round >= self.trainer.node.rounds + self.mixing_rounds
 
     async def run(self, listen: str | None) -> Result:
         """Train until the last round, or until `exchange.stop()`. `listen` is None for a dial-only node."""
-        worker, goodbye = Worker(), Goodbye.STOPPING
-        state: Literal["finished", "stranded", "stopped"] = "finished"
+        ending: Ending = "finished"
+        goodbye, worker = Goodbye.STOPPING, Worker()
         try:
-            if self.round < self._run.rounds:
-                await self.exchange.open(listen)
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._hooks.attach(self)
-                await self.exchange.start()
-                await self._train(worker)
-            goodbye = Goodbye.FINISHED
-        except Stranded as reason:
-            state = "stranded"
-            self._record(Event(self.round, "stranded", None, str(reason)))
-        except Stopped:
-            state = "stopped"
-        except BaseException:
-            worker.close()
-            raise
-        finally:
-            await self.exchange.close(goodbye)
-        try:
-            return await worker.run(partial(self._conclude, state))
+            try:
+                if not self._finished_before():
+                    await self.open(listen, worker)
+                    frames = await worker.run(self.step)
+                    while frames:
+                        # One round's mix and the next one's step share a trip to the worker thread.
+                        frames = await worker.run(partial(self._mix_and_step, await self.trade(frames)))
+                goodbye = Goodbye.FINISHED
+            except Stranded as reason:
+                ending = "stranded" if self.round < self.config.rounds else "finished"
+                self.record(Event(self.round, "stranded", None, str(reason)))
+            except Stopped as stopped:
+                ending, goodbye = "stopped", stopped.goodbye
+            finally:
+                await self.exchange.close(goodbye)
+            return await worker.run(partial(self.conclude, ending))
         finally:
             worker.close()
 
-    async def _train(self, worker: Worker) -> None:
+    # On the event loop
+
+    async def open(self, listen: str | None, worker: Worker) -> None:
+        """Listen, and wait until the run may begin. Work that arrives between rounds goes to `worker`."""
+        self._worker = worker
+        await self.exchange.open(listen, await worker.run(self.trainer.steward.will))
+        if self._folder:
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+        self._hooks.attach(self)
+        await self.exchange.start()
         log.info("training from round %d", self.round)
-        loop, hooks = asyncio.get_running_loop(), self._hooks
-        self._round_began = time.perf_counter()
-        frames = await worker.run(self._step)
-        while frames:
-            self.exchange.send(self.round, frames)
-            loop.call_soon(hooks.phase, self.round, "send")  # By then the links have begun to write.
-            decision = await self.exchange.wait()
-            hooks.phase(self.round, "wait")
-            frames = await worker.run(partial(self._mix_and_step, decision))
+        self.timing.resume(time.perf_counter())
 
-    # On the worker thread. One round's mix and the next one's step share a trip there.
+    def trade(self, frames: Frames) -> Awaitable[Decision]:
+        self.exchange.send(self.round, frames)
+        # By the time that this runs, the links have begun to write.
+        asyncio.get_running_loop().call_soon(self._hooks.phase, self.round, "send")
+        return self.exchange.wait()
 
-    def _mix_and_step(self, decision: Decision) -> dict[Feed, Packed]:
-        self._hooks.phase(self.round, "mix")
-        self.trainer.mix(decision)
-        last, previous = self._run.rounds, self.round
-        # A jump never skips the last round, in which this node's data and the others' final frames meet.
-        self.round = max(previous + 1, min(decision.next_round, last - 1))
-        self.timing.add(time.perf_counter() - self._round_began, self.round - previous)
-        if self.round >= last:
-            return {}
-        if self.round // self._evaluate_every > previous // self._evaluate_every:
-            self._evaluate(PROGRESS_ROWS)
-        self._round_began = time.perf_counter()
-        return self._step()
-
-    def _step(self) -> dict[Feed, Packed]:
-        self._saver.offer(self.round, self.trainer.state)
-        self._hooks.phase(self.round, "step")
-        return self.trainer.step(self.round)
-
-    def _evaluate(self, rows: float) -> Score:
-        learner = self.trainer.learner
-        score = evaluate(learner, rows)
-        train_loss = learner.loss if math.isfinite(learner.loss) else None
-        values = {"round": self.round, "train_loss": train_loss, "loss": score.loss, "accuracy": score.accuracy}
-        self._journal.metrics(values)
-        self._hooks.metrics(values)
-        figures = (
-            f"{key.replace('_', ' ')} {value:.4g}" for key, value in list(values.items())[1:] if value is not None
-        )
-        log.info("round %d of %d: %s", self.round, self._run.rounds, ", ".join(figures))
-        return score
-
-    def _conclude(self, state: Literal["finished", "stranded", "stopped"]) -> Result:
-        if self.exchange.rounds.started:
-            self._saver.save(self.round, self.trainer.state)
-        if state == "stopped":
-            return Result(state, self.round, Score(), self.timing.rounds_per_second, self.timing.longest)
-        metadata = {key: str(value) for key, value in {**self._owner, "round": self.round}.items()}
-        checkpoint.write_tensors(self._folder / "model.safetensors", self.trainer.learner.flat.state(), metadata)
-        result = Result(state, self.round, self._evaluate(math.inf), self.timing.rounds_per_second, self.timing.longest)
-        if self.timing.ran or not (self._folder / "result.json").exists():
-            storage.write_json(self._folder / "result.json", asdict(result))
-        return result
-
-    def _resume(self, store: checkpoint.Store) -> int | None:
-        saved = store.load(lambda damage: self._record(Event(0, "checkpoint-damaged", None, damage)))
-        if saved is None:
-            if (self._folder / "model.safetensors").exists():
-                raise PhalanxError(f"{self._folder} holds an earlier run's model; choose another --out")
-            return None
-        self.trainer.restore(saved)
-        self._record(
-            Event(saved.round, "resumed", None, f"from a checkpoint, at round {saved.round} of {self._run.rounds}")
-        )
-        return saved.round
-
-    def _record(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         self._journal.event(event)
         self._hooks.event(event)
+
+    def bar(self, peer: str) -> None:
+        """Never fill in for `peer`, and erase what is remembered of it."""
+        assert self._worker
+        self._worker.run(partial(self._bar, peer))
+
+    def inherit(self, peer: str, will: bytes) -> None:
+        assert self._worker
+        self._worker.run(partial(self.trainer.steward.inherit, peer, will))
+
+    # Off the event loop, one call at a time
+
+    def step(self) -> Frames:
+        if self._folder and self.round < self.trainer.node.rounds:
+            self._folder.offer(self.round)
+        if self._ledger and self.round < self.trainer.node.rounds:
+            self._ledger.spend()
+        self._hooks.phase(self.round, "step")
+        frames = self._hooks.outgoing(self.trainer, self.round, self.trainer.step(self.round, self.exchange.duties))
+        self.timing.lap("step", time.perf_counter())
+        return frames
+
+    def mix(self, decision: Decision) -> None:
+        self.timing.lap("wait", time.perf_counter())
+        self._hooks.phase(self.round, "wait")
+        rounds, previous = self.trainer.node.rounds, self.round
+        last = rounds + self.mixing_rounds - 1
+        self.trainer.mix(decision, last=previous >= last)
+        self._hooks.phase(self.round, "mix")
+        # A jump never skips the last round, in which this node meets the others' final frames.
+        self.round = max(previous + 1, min(decision.next_round, last))
+        self.timing.lap("mix", time.perf_counter())
+        if previous < rounds:
+            self.timing.end_round(self.round - previous)
+        if self.round < rounds and self.round // self._evaluate_every > previous // self._evaluate_every:
+            self._evaluate(PROGRESS_ROWS)
+            self.timing.resume(time.perf_counter())
+
+    def conclude(self, ending: Ending) -> Result:
+        self.trainer.agents.close()
+        round, started = min(self.round, self.trainer.node.rounds), self.exchange.rounds.started
+        epsilon = self._ledger.close() if self._ledger and (started or ending != "stopped") else None
+        if self._folder and started:
+            self._folder.close(round)
+        if ending == "stopped":
+            return Result(ending, round, epsilon=epsilon)
+        result = Result(
+            ending,
+            round,
+            self._evaluate(math.inf),
+            results.alone(self.config, self.name),
+            self.trainer.node.disagreement,
+            epsilon,
+            self.timing.rounds_per_second,
+            self.timing.longest,
+            self.exchange.links.bytes_sent,
+        )
+        if self._folder and started:
+            results.write(self._folder.path, self.config, self.trainer.node, result)
+        return result
+
+    def _finished_before(self) -> bool:
+        return self.round >= self.config.rounds and bool(
+            self._folder and results.finished(self._folder.path, self.round)
+        )
+
+    def _mix_and_step(self, decision: Decision) -> Frames:
+        self.mix(decision)
+        return {} if self.done else self.step()
+
+    def _bar(self, peer: str) -> None:
+        self.trainer.steward.bar(peer)
+        if self._folder:
+            self._folder.save_memory(self.round)
+
+    def _evaluate(self, rows: float) -> Score:
+        score, values = results.measure(self.trainer.node, min(self.round, self.trainer.node.rounds), rows)
+        self._journal.metrics(values | {"seconds": dict(self.timing.phases)})
+        self._hooks.metrics(values | {"seconds": dict(self.timing.phases)})
+        return score

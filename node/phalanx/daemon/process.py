@@ -8,7 +8,8 @@ import signal
 
 import uvloop
 
-from phalanx.daemon.node import Node, Result
+from phalanx.daemon.node import Node
+from phalanx.results import Result
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 

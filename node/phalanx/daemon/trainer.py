@@ -6,70 +6,83 @@ from collections.abc import Callable
 import torch
 
 from phalanx import aggregation
-from phalanx.aggregation.rule import Neighbour
 from phalanx.checkpoint import Checkpoint
 from phalanx.config import Run
+from phalanx.daemon.agents import Agents
+from phalanx.fillin.steward import Steward
+from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
+from phalanx.participant import Participant
 from phalanx.protocol.messages import Decision, Event
 from phalanx.topology import Topology
 from phalanx.transport.codec import Replica
 from phalanx.transport.feed import Feed, Packed
 
+Frames = dict[Feed, Packed]
+
 
 class Trainer:
-    def __init__(
-        self, run: Run, topology: Topology, name: str, learner: Learner, record: Callable[[Event], None]
-    ) -> None:
-        self.name = name
-        self.learner = learner
-        self.rule = aggregation.create(run.aggregation.rule, topology.budget(name))
-        self._topology = topology
-        self._record = record
-        self._feed = Feed(name, len(learner.model), exact=run.network.codec == "float32")
-        self._replicas: dict[str, Replica] = {}
-        self._unsound: set[str | None] = set()
+    """The node and the agents that it hosts take each round together, and share one replica of each neighbour."""
 
-    def step(self, round: int) -> dict[Feed, Packed]:
-        sound = self.learner.step()
-        self._note(round, None, sound, "its own loss or step is not finite, so it keeps its last good model")
-        return {self._feed: self._feed.encode(self.learner.half, round)}
+    def __init__(self, run: Run, graph: Topology, name: str, learner: Learner, record: Callable[[Event], None]) -> None:
+        self.run, self.graph, self.learner = run, graph, learner
+        self.node = self._participant(name, learner, record)
+        self.steward = Steward(run, graph, self.node)
+        self.agents = Agents(self.steward, run.fill_in.method, record)
+        self.replicas: dict[str, Replica] = {}
+        self._replica_rounds: dict[str, int] = {}
+        self._seats = {name: (self.node, self.feed(name))}
 
-    def mix(self, decision: Decision) -> None:
-        learner = self.learner
+    def feed(self, sender: str, only: str | None = None) -> Feed:
+        model = self.learner.model
+        return Feed(sender, len(model), self.run.network.codec == "float32", model.device, only)
+
+    def step(self, round: int, duties: frozenset[str]) -> Frames:
+        if duties or self.agents.busy:
+            self._seat_agents(round, duties)
+        frames = {}
+        # Agents go first, so that whoever has the host's frame for a round has theirs too.
+        for participant, feed in reversed(self._seats.values()):
+            participant.rounds = self.node.rounds
+            participant.step(round)
+            frames[feed] = feed.encode(participant.learner.half, round)
+        return frames
+
+    def mix(self, decision: Decision, last: bool) -> None:
         while decision.frames:
             frame = decision.frames.pop(0)
-            if frame.sender not in self._replicas:
-                self._replicas[frame.sender] = Replica(len(learner.model))
-            self._replicas[frame.sender].apply(frame.chunks, full=not frame.base)
-        neighbours = [
-            Neighbour(name, self._replicas[name].vector, self._topology.weight)
-            for name in self._topology.neighbours[self.name]
-            if name in decision.present
-        ]
-        verdicts = self.rule.mix(learner.half, neighbours, before=learner.model, out=learner.model)
-        for name, kept in verdicts.items():
-            self._note(decision.round, name, kept is not None, "its model is not finite, so it is left out")
+            if frame.sender not in self.replicas:
+                self.replicas[frame.sender] = Replica(len(self.learner.model), self.learner.model.device)
+            self.replicas[frame.sender].apply(frame.chunks, full=not frame.base)
+            self._replica_rounds[frame.sender] = frame.round
+        halves, virtual = {name: self.replicas[name].vector for name in decision.present}, decision.virtual
+        if self.steward.memory.recording:
+            exact = [name for name in halves.keys() - virtual if self._replica_rounds[name] == decision.round]
+            self.steward.remember(decision.round, {name: halves[name] for name in exact})
+        if len(self._seats) > 1:
+            local = {name: each.learner.half for name, (each, _) in self._seats.items() if name not in halves}
+            halves, virtual = halves | local, virtual | local.keys() - {self.node.name}
+        for participant, _ in self._seats.values():
+            participant.mix(decision.round, halves, virtual, last)
 
     def state(self, round: int) -> Checkpoint:
         """A copy of all that is needed to go on from `round`."""
-        learner = self.learner
-        tensors = {"model": learner.model, "momentum": learner.momentum, "random": torch.get_rng_state()}
-        tensors |= {f"buffer/{name}": buffer for name, buffer in learner.task.model.named_buffers()}
-        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-        return Checkpoint(round, copies, {"position": learner.position, "rule": copy.deepcopy(self.rule.memory)})
+        tensors, values = self.node.state()
+        tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | {"random": torch.get_rng_state()}
+        return Checkpoint(round, tensors, copy.deepcopy(values) | {"barred": self.steward.barred()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        learner, tensors = self.learner, checkpoint.tensors
-        learner.model.copy_(tensors["model"])
-        learner.momentum.copy_(tensors["momentum"])
-        for name, buffer in learner.task.model.named_buffers():
-            buffer.copy_(tensors.get(f"buffer/{name}", buffer))
-        torch.set_rng_state(tensors["random"])
-        learner.seek(checkpoint.values["position"])
-        self.rule.memory = checkpoint.values["rule"]
+        self.node.restore(checkpoint.tensors, checkpoint.values)
+        for peer in checkpoint.values["barred"]:
+            self.steward.bar(peer)
 
-    def _note(self, round: int, peer: str | None, sound: bool, reason: str) -> None:
-        """Record the first time that a model is not finite."""
-        if not sound and peer not in self._unsound:
-            self._unsound.add(peer)
-            self._record(Event(round, "non-finite", peer, reason))
+    def _participant(self, name: str, learner: Learner, record: Callable[[Event], None]) -> Participant:
+        rule = aggregation.create(self.run.aggregation.rule, self.graph.budget(name), self.run.aggregation.pre)
+        return Participant(self.run, self.graph, name, learner, rule, record)
+
+    def _seat_agents(self, round: int, duties: frozenset[str]) -> None:
+        self.agents.tend(round, duties)
+        for peer in self._seats.keys() - self.agents.running.keys() - {self.node.name}:
+            del self._seats[peer]
+        for peer in sorted(self.agents.running.keys() - self._seats.keys()):
+            self._seats[peer] = self._participant(peer, self.agents.running[peer], lambda _: None), self.feed(peer)

@@ -15,6 +15,8 @@ class Worker:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self.lock = threading.Lock()
+        """Held during each job."""
         threading.Thread(target=self._serve, name="worker", daemon=True).start()
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
@@ -29,7 +31,9 @@ class Worker:
         while item := self._jobs.get():
             job, future = item
             try:
-                self._loop.call_soon_threadsafe(_settle, future, future.set_result, job())
+                with self.lock:
+                    outcome = job()
+                self._loop.call_soon_threadsafe(_settle, future, future.set_result, outcome)
             except BaseException as error:
                 self._loop.call_soon_threadsafe(_settle, future, future.set_exception, error)
 

@@ -1,4 +1,4 @@
-"""A model's trainable parameters as one float32 vector."""
+"""A model as one float32 vector."""
 
 import hashlib
 
@@ -7,48 +7,83 @@ from torch import Tensor, nn
 
 
 class FlatModel:
-    """Owns `vector`, of shape (d,). Float32 parameters become views of it, so nothing is copied per round.
+    """Owns `vector`: `size` trainable values, then the float buffers that belong in a `state_dict`.
 
-    A tied parameter appears once. Frozen parameters and buffers are not in the vector.
+    Float32 parameters become views of it, so nothing is copied per round. A tied parameter appears once.
+    Frozen parameters and integer buffers are not in the vector.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         named = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
-        self.names = list(named)
-        self.parameters = list(named.values())
-        self.vector = torch.cat([tensor.detach().float().flatten() for tensor in self.parameters])
+        self.names, self.parameters = list(named), list(named.values())
+        self.size = sum(parameter.numel() for parameter in self.parameters)
+        saved = module.state_dict().keys()
+        # Masks hold infinities, and are no statistics.
+        buffers = {
+            name: buffer
+            for name, buffer in module.named_buffers()
+            if name in saved and buffer.is_floating_point() and buffer.numel() and buffer.isfinite().all()
+        }
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in (named | buffers).items()}
+        self.vector = torch.cat([tensor.detach().float().flatten() for tensor in (named | buffers).values()])
+        self.views = self.split(self.vector)
+        self.buffers: dict[str, slice] = {}
+        """Where each buffer is in the vector."""
+        start = self.size
+        for name, buffer in buffers.items():
+            self.buffers[name] = slice(start, start := start + buffer.numel())
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for parameter, view in zip(self.parameters, self.split(self.vector), strict=True):
+        for parameter, view in zip(self.parameters, self.views, strict=True):
             if parameter.dtype == torch.float32:
                 parameter.data = view
             else:
                 self._copies.append((parameter.data, view))
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views of a (d,) vector, shaped like the parameters."""
-        pieces = vector.split([parameter.numel() for parameter in self.parameters])
+        """Views of a vector's trainable part, shaped like the parameters."""
+        pieces = vector[: self.size].split([parameter.numel() for parameter in self.parameters])
         return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters, strict=True)]
 
-    def refresh(self) -> None:
-        """Bring parameters of other dtypes up to date. Call it before running the module."""
+    def refresh(self, buffers: bool = True) -> None:
+        """Bring the module up to date with the vector. Call it before running the module."""
         for parameter, view in self._copies:
             parameter.copy_(view)
+        for name, span in self.buffers.items() if buffers else ():
+            buffer = self.module.get_buffer(name)
+            buffer.copy_(self.vector[span].view_as(buffer))
+
+    def collect_buffers(self, vector: Tensor) -> None:
+        """Write the module's buffers, as its forward passes have left them, into `vector`."""
+        for name, span in self.buffers.items():
+            vector[span] = self.module.get_buffer(name).detach().flatten()
+
+    def collect_parameters(self) -> None:
+        """Take in what an optimiser did to parameters that are not views of the vector."""
+        for parameter, view in self._copies:
+            view.copy_(parameter)
 
     def layout(self) -> str:
-        """A digest of the parameters' names and shapes, in order."""
-        shapes = [(name, tuple(tensor.shape)) for name, tensor in zip(self.names, self.parameters, strict=True)]
-        return hashlib.sha256(repr(shapes).encode()).hexdigest()
+        """A digest of the names and shapes of what the vector holds, in order."""
+        return hashlib.sha256(repr(list(self._shapes.items())).encode()).hexdigest()
 
     def fingerprint(self) -> list[float]:
         """A few sums that tell initial models apart.
 
         A hash would be too strict: one seed gives normal draws that differ in the last bit between processors.
         """
-        return [float(part.sum(dtype=torch.float64)) for part in self.vector.tensor_split(16)]
+        frozen = sum(
+            float(each.sum(dtype=torch.float64)) for each in self.module.parameters() if not each.requires_grad
+        )
+        return [*(float(part.sum(dtype=torch.float64)) for part in self.vector.tensor_split(16)), frozen]
 
     def state(self) -> dict[str, Tensor]:
         """A copy of the module's `state_dict` that shares no memory, as safetensors requires."""
         self.refresh()
         entries = self.module.state_dict().items()
-        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in entries}
+        return {name: snapshot(tensor) for name, tensor in entries}
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A contiguous copy on the CPU."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -23,12 +23,13 @@ class Inbox:
         """The round of the last frame to arrive, kept or not."""
         self._sequence: int | None = None
         """What the next change must build on. None while only a full frame will do."""
-        self._discarded = False
+        self._discarded = 0
+        self._asked = False
 
     def restart(self) -> None:
         """A new link has opened. It begins with a full frame."""
         self.frames.clear()
-        self.newest, self._sequence, self._discarded = -1, None, False
+        self.newest, self._sequence, self._discarded, self._asked = -1, None, 0, False
 
     def put(self, frame: Frame) -> None:
         """Raises Violation for a change that repeats or skips one."""
@@ -38,9 +39,9 @@ class Inbox:
         if not frame.base:
             if self._full():
                 self.frames.clear()
-            self._discarded = False
+            self._discarded, self._asked = 0, False
         elif self._sequence is None or self._full():
-            self._sequence, self._discarded = None, True
+            self._sequence, self._discarded = None, self._discarded + 1
             return
         self._sequence = frame.sequence
         self.frames.append(frame)
@@ -59,9 +60,11 @@ class Inbox:
         return frames[last_full:]
 
     def wants_full_frame(self) -> bool:
-        """True once after each time that changes were discarded."""
-        wanted, self._discarded = self._discarded, False
-        return wanted
+        """True once when changes were discarded and there is room again, and again if that goes unanswered."""
+        if self._discarded < (MAX_FRAMES if self._asked else 1) or self._full():
+            return False
+        self._discarded, self._asked = 0, True
+        return True
 
     def _full(self) -> bool:
         count = len(self.frames)

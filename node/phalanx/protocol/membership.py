@@ -34,12 +34,12 @@ TRANSITIONS: dict[tuple[State, Sign], tuple[State, str | None]] = {
     (State.EXPECTED, Sign.GONE): (State.SUSPECTED, "suspected"),
     (State.ALIVE, Sign.GONE): (State.SUSPECTED, "suspected"),
     (State.ALIVE, Sign.FINISHED): (State.FINISHED, None),
-    (State.ALIVE, Sign.LEFT): (State.LEFT, "left"),
     (State.SUSPECTED, Sign.HEARD): (State.ALIVE, "returned"),
     (State.SUSPECTED, Sign.OVERDUE): (State.LOST, "lost"),
     (State.LOST, Sign.HEARD): (State.ALIVE, "returned"),
     (State.FINISHED, Sign.HEARD): (State.ALIVE, "returned"),
     (State.LEFT, Sign.HEARD): (State.ALIVE, "returned"),
+    **{(state, Sign.LEFT): (State.LEFT, "left") for state in State if state is not State.LEFT},
 }
 
 

@@ -28,6 +28,8 @@ class Source:
 
     member: str
     """Who speaks for it: itself, or the host of its virtual agent."""
+    paced: bool
+    """Whether it may be waited for. Only the node's own, real neighbours are: agents hold nobody up."""
     inbox: Inbox = field(default_factory=Inbox)
     punctuality: pace.Punctuality = field(default_factory=pace.Punctuality)
     arrived: float = 0.0
@@ -42,7 +44,15 @@ class Rounds:
     Times are seconds on any monotonic clock. `events` and `resyncs` are for the caller to drain.
     """
 
-    def __init__(self, name: str, topology: Topology, network: Network, now: float, resume_at: int | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        topology: Topology,
+        network: Network,
+        now: float,
+        resume_at: int | None,
+        synchronous: bool = True,
+    ) -> None:
         self.name = name
         self.round = resume_at or 0
         self.started = False
@@ -51,12 +61,13 @@ class Rounds:
         self.resyncs: list[str] = []
         self.neighbours = topology.neighbours[name]
         self.membership = Membership(self.neighbours, network, self.record)
-        self.sources = {neighbour: Source(neighbour) for neighbour in self.neighbours}
+        self.sources = {neighbour: Source(neighbour, synchronous) for neighbour in self.neighbours}
         self.deadline = pace.Deadline(network.round_timeout)
         self.alone_since: float | None = None
         self.clock = 0.0
         """Seconds for which this node has been running."""
         self._patience = network.patience
+        self._synchronous = synchronous
         self._lockstep = network.wait == "all"
         self._weight, self._budget = topology.weight, topology.budget(name)
         self._diameter = topology.reach(name)
@@ -67,6 +78,7 @@ class Rounds:
     # What the links report
 
     def on_link(self, member: str, now: float) -> None:
+        self.membership.expect(member, self.clock)
         self.on_heard(member, now)
         self.membership[member].status, self.membership[member].round_trip = Status(), None
         for source in self.sources.values():
@@ -85,7 +97,7 @@ class Rounds:
         self.membership.observe(member, Sign.GONE, reason, self.clock, self.round)
 
     def on_goodbye(self, member: str, goodbye: Goodbye, now: float) -> None:
-        self.on_heard(member, now)
+        self._advance(now)
         self.membership.observe(member, *FAREWELLS[goodbye], self.clock, self.round)
 
     def on_status(self, member: str, status: Status, now: float) -> None:
@@ -107,6 +119,8 @@ class Rounds:
             if source.inbox.newest < self.round:
                 source.arrived = self.clock
             source.inbox.put(frame)
+            if source.inbox.wants_full_frame():
+                self.resyncs.append(frame.sender)
 
     def tick(self, now: float) -> None:
         self._advance(now)
@@ -155,7 +169,8 @@ class Rounds:
             if source.inbox.wants_full_frame():
                 self.resyncs.append(name)
         self.waiting, self._closed = False, self.clock
-        return Decision(self.round, frames, present, self._next_round())
+        virtual = {name for name in present if self.sources[name].member != name}
+        return Decision(self.round, frames, present, virtual, self._next_round())
 
     def stranded(self) -> str | None:
         """Why the open round can never end, if that is so."""
@@ -170,6 +185,13 @@ class Rounds:
     def lose_patience(self) -> None:
         """Stop waiting for members that are not there: the caller knows that they will not come."""
         self._patience = 0.0
+
+    def listen(self, sender: str, member: str) -> None:
+        """From now on take `sender`'s frames from `member` alone."""
+        if sender not in self.sources or self.sources[sender].member != member:
+            paced = self._synchronous and sender == member and sender in self.neighbours
+            self.sources[sender] = Source(member, paced, punctuality=pace.Punctuality(awaited=self._lockstep))
+            self.resyncs.append(sender)
 
     def record(self, kind: str, peer: str | None, reason: str) -> None:
         self.events.append(Event(self.round, kind, peer, reason))
@@ -187,7 +209,7 @@ class Rounds:
         waited = self.clock - self._opened
         due = {}
         for name, source in self.sources.items():
-            if source.inbox.newest >= self.round or not source.punctuality.awaited:
+            if source.inbox.newest >= self.round or not (source.paced and source.punctuality.awaited):
                 continue
             if self.alive(source):
                 due[name] = source
@@ -233,7 +255,7 @@ class Rounds:
         delays = {
             name: max(0.0, source.arrived - self._opened)
             for name, source in self.sources.items()
-            if source.punctuality.awaited and source.inbox.newest >= self.round
+            if source.paced and source.punctuality.awaited and source.inbox.newest >= self.round
         }
         typical = median_low(delays.values()) if delays else 0.0
         round_seconds = self._opened - self._closed + typical
@@ -247,7 +269,7 @@ class Rounds:
                 if punctuality.note_delay(delays[name] - typical, allowance):
                     self.record("late", name, f"it held up {punctuality.late_rounds} recent rounds")
                     punctuality.stop_waiting(0.0, self.clock)
-            elif not punctuality.awaited and self.alive(source) and source.inbox.newest >= 0:
+            elif source.paced and not punctuality.awaited and self.alive(source) and source.inbox.newest >= 0:
                 lag = self.round - source.inbox.newest
                 if punctuality.note_lag(lag, self.deadline.seconds, self.clock):
                     self.record("on-time", name, "it keeps up, and is waited for")
@@ -255,10 +277,11 @@ class Rounds:
     def _next_round(self) -> int:
         """Jump ahead only behind more neighbours than can be liars, and never behind a single one."""
         witnesses = max(2, int((self._budget + SLACK) / self._weight) + 1)
-        sources = (self.sources.get(name) for name in self.neighbours)
         ahead = sorted(
             source.inbox.newest
-            for name, source in zip(self.neighbours, sources, strict=True)
-            if source and source.member == name and source.inbox.newest > self.round + 1 and self._present(source)
+            for name in self.neighbours
+            if (source := self.sources[name]).inbox.newest > self.round + 1
+            and source.member == name
+            and self._present(source)
         )
         return ahead[-witnesses] if len(ahead) >= witnesses else self.round + 1

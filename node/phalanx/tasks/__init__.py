@@ -1,15 +1,19 @@
 """From the run file's [task] section to one node's Task."""
 
+import inspect
 import random
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from phalanx import plugins
 from phalanx.config import Run
 from phalanx.errors import PhalanxError, unknown
 from phalanx.learning.task import NodeInfo, Task
-from phalanx.tasks import custom, datasets, models, partitions
+from phalanx.tasks import datasets, models, partitions
 
 
 def build(run: Run, name: str) -> Task:
@@ -18,9 +22,9 @@ def build(run: Run, name: str) -> Task:
     # Attackers hold no share of their own, so they borrow an honest node's.
     node = NodeInfo(name, run.members.index(name) % len(honest), len(honest))
     if ":" in run.task.name:
-        function = custom.find(run.task.name)
+        function = plugins.find("task.name", run.task.name)
         _seed(run.seed)
-        return custom.call(function, node, run.task.options)
+        return _call(function, node, run.task.options)
     data = _load(run)
     rows = partitions.split(data.labels.numpy(), node.count, run.task, run.seed)[node.index]
     _seed(run.seed)
@@ -28,15 +32,27 @@ def build(run: Run, name: str) -> Task:
         model=models.MODELS[run.task.model](tuple(data.inputs.shape[1:]), data.classes),
         train=TensorDataset(data.inputs[rows], data.labels[rows]),
         test=data.test,
+        input_range=data.range,
     )
 
 
 def preload(run: Run) -> None:
     """Find the task's faults early, and load what forked nodes can share. Calls no user's `build`."""
     if ":" in run.task.name:
-        custom.find(run.task.name)
+        plugins.find("task.name", run.task.name)
     else:
         build(run, run.members[0])
+
+
+def _call(function: Callable[..., object], node: NodeInfo, options: dict[str, Any]) -> Task:
+    try:
+        inspect.signature(function).bind(node, **options)
+    except TypeError as error:
+        raise PhalanxError(f"task.options do not fit the task's function: {error}") from None
+    task = function(node, **options)
+    if not isinstance(task, Task):
+        raise PhalanxError(f"the task's function must return a phalanx.Task, not {type(task).__name__}")
+    return task
 
 
 def _load(run: Run) -> datasets.Labelled:

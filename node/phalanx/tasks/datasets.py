@@ -22,6 +22,7 @@ class Labelled:
     inputs: Tensor
     labels: Tensor
     test: TensorDataset
+    range: tuple[float, float] = (0.0, 1.0)
 
     @property
     def classes(self) -> int:
@@ -55,4 +56,5 @@ def _bundled(name: str, seed: int) -> Labelled:
     else:
         inputs = (inputs - inputs[train].mean(axis=0)) / inputs[train].std(axis=0)
     inputs, labels = torch.tensor(inputs, dtype=torch.float32), torch.tensor(labels, dtype=torch.int64)
-    return Labelled(inputs[train], labels[train], TensorDataset(inputs[test], labels[test]))
+    span = float(inputs[train].min()), float(inputs[train].max())
+    return Labelled(inputs[train], labels[train], TensorDataset(inputs[test], labels[test]), span)

@@ -33,7 +33,10 @@ class _Chunk:
 
     def __init__(self, blocks: Tensor, buffer: Tensor, scratch: Tensor) -> None:
         count = len(blocks)
-        self.bytes = buffer[: count * (BLOCK + 2)].numpy()
+        self.buffer = buffer[: count * (BLOCK + 2)]
+        self.host = self.buffer.cpu()
+        """The same memory, unless the replica is on an accelerator."""
+        self.bytes = self.host.numpy()
         values = buffer[: count * BLOCK].view(torch.int8).view(count, BLOCK)
         self.scales = buffer[count * BLOCK : count * (BLOCK + 2)].view(torch.bfloat16).view(count, 1)
         self.tiles = [
@@ -47,26 +50,28 @@ class _Chunk:
 class Replica:
     """What one sender has sent so far, as `vector` of shape (d,). Chunks must have the lengths of `chunk_sizes`."""
 
-    def __init__(self, size: int) -> None:
-        self._blocks = torch.zeros(math.ceil(size / BLOCK), BLOCK)
+    def __init__(self, size: int, device: torch.device | None = None) -> None:
+        self._blocks = torch.zeros(math.ceil(size / BLOCK), BLOCK, device=device)
         self.vector = self._blocks.view(-1)[:size]
-        buffer = torch.empty(chunk_sizes(size, full=False)[0], dtype=torch.uint8)
-        scratch = torch.empty(min(TILE_BLOCKS, len(self._blocks)), BLOCK)
+        buffer = self._blocks.new_empty(chunk_sizes(size, full=False)[0], dtype=torch.uint8)
+        scratch = self._blocks.new_empty(min(TILE_BLOCKS, len(self._blocks)), BLOCK)
         self._chunks = [_Chunk(blocks, buffer, scratch) for blocks in self._blocks.split(CHANGE_CHUNK // BLOCK)]
 
     def apply(self, chunks: Sequence[bytes], full: bool) -> None:
         if full:
             for part, data in zip(self.vector.split(FULL_CHUNK), chunks, strict=True):
-                part.numpy()[:] = np.frombuffer(data, "<f4")
+                part.copy_(torch.from_numpy(np.frombuffer(data, "<f4").copy()))
             return
         for chunk, data in zip(self._chunks, chunks, strict=True):
             chunk.bytes[:] = np.frombuffer(data, np.uint8)
+            if chunk.host is not chunk.buffer:
+                chunk.buffer.copy_(chunk.host)
             for replica, values, scales, scratch in chunk.tiles:
                 replica.addcmul_(scratch.copy_(values), scales)
 
     def dump(self) -> list[bytes]:
         """The chunks of a full frame."""
-        return [part.numpy().tobytes() for part in self.vector.split(FULL_CHUNK)]
+        return [part.numpy(force=True).tobytes() for part in self.vector.split(FULL_CHUNK)]
 
     def follow(self, target: Tensor) -> list[bytes] | None:
         """Move to within 1/250 of each block's largest change from `target`, and return the chunks that say so.
@@ -91,6 +96,8 @@ class Replica:
                 replica.addcmul_(change, scale)
             if not math.isfinite(chunk.scales.max()):
                 return None
+            if chunk.host is not chunk.buffer:
+                chunk.host.copy_(chunk.buffer)
             chunks.append(chunk.bytes.tobytes())
         return chunks
 
@@ -98,8 +105,8 @@ class Replica:
 class Encoder:
     """The sending end."""
 
-    def __init__(self, size: int, exact: bool) -> None:
-        self.replica = Replica(size)
+    def __init__(self, size: int, exact: bool, device: torch.device | None = None) -> None:
+        self.replica = Replica(size, device)
         self._exact = exact
         self._fresh = True
 

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from phalanx.protocol.messages import Frame
@@ -26,9 +27,13 @@ class Feed:
     `encode` and `snapshot` are for worker threads, and the rest is for the event loop.
     """
 
-    def __init__(self, sender: str, size: int, exact: bool) -> None:
+    def __init__(
+        self, sender: str, size: int, exact: bool, device: torch.device | None = None, only: str | None = None
+    ) -> None:
         self.sender = sender
-        self._encoder = Encoder(size, exact)
+        self.only = only
+        """The one member that gets these frames, for attacks that tell each link something else."""
+        self._encoder = Encoder(size, exact, device)
         self._lock = threading.Lock()
         self._round = self._sequence = 0
         self._recent: deque[Packed] = deque(maxlen=2)

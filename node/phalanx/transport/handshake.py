@@ -21,6 +21,7 @@ def hello(run: Run, topology: Topology, identity: Identity, initial: FlatModel) 
         layout=initial.layout(),
         initial_model=initial.fingerprint(),
         revision=run.revision,
+        refuses_fill_in=any(peer.name == identity.name and not peer.fill_in for peer in run.peers),
         membership=hashlib.sha256(repr(members).encode()).hexdigest(),
     )
 
@@ -39,7 +40,9 @@ def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
         math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3)
         for one, other in zip(ours.initial_model, theirs.initial_model, strict=True)
     ):
-        return "its initial model differs: every site must build it from the same seed or the same file"
+        return (
+            "its initial model differs: every site must call torch.manual_seed with one seed before it builds the model"
+        )
     if abs(theirs.revision - ours.revision) > 1:
         return f"its revision is {theirs.revision}, and ours is {ours.revision}; they may differ by one"
     if theirs.revision == ours.revision and theirs.membership != ours.membership:

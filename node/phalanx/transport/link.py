@@ -72,10 +72,10 @@ class Link:
 
     async def run(
         self,
-        deliver: Callable[["Link", Frame | Status | Goodbye | None], None],
+        deliver: Callable[["Link", wire.News], None],
         gate: Callable[[str], Awaitable[None]] | None,
     ) -> str:
-        """Hand each message to `deliver` (None is a mere sign of life) until the link ends, and say why it did."""
+        """Hand each message to `deliver` until the link ends, and say why it did."""
         tasks = [asyncio.create_task(self._guard(work)) for work in (self._read(deliver, gate), self._write())]
         endings: list[asyncio.Future[Any]] = [self._closed, *tasks]
         try:
@@ -100,7 +100,7 @@ class Link:
 
     async def _read(
         self,
-        deliver: Callable[["Link", Frame | Status | Goodbye | None], None],
+        deliver: Callable[["Link", wire.News], None],
         gate: Callable[[str], Awaitable[None]] | None,
     ) -> None:
         while isinstance(data := await self._stream.read(), bytes):
@@ -120,16 +120,16 @@ class Link:
             if self._allowance_at > now:
                 await asyncio.sleep(self._allowance_at - now)
 
-    def _handle(self, message: wire.Control) -> Status | Goodbye | None:
+    def _handle(self, message: wire.Control) -> wire.News:
         match message:
             case wire.Ping(number):
                 self.send(wire.Pong(number))
             case wire.Pong(number) if number == self._pings:
                 self.round_trip = time.monotonic() - self._pinged
-            case wire.Resync(sender) if any(feed.sender == sender for feed in self.feeds):
+            case wire.Resync(sender) if any(feed.sender == sender for feed in self._sent):
                 self._stale.add(sender)
                 self._wake.set()
-            case Status() | Goodbye():
+            case Status() | Goodbye() | wire.Will():
                 return message
         return None
 

@@ -11,7 +11,7 @@ import grpc
 
 from phalanx.config import Run
 from phalanx.errors import Violation
-from phalanx.protocol.messages import Frame, Goodbye, Status
+from phalanx.protocol.messages import Goodbye
 from phalanx.transport import channels, handshake, wire
 from phalanx.transport.identity import Identity
 from phalanx.transport.link import BROKEN, Link, Stream
@@ -25,10 +25,14 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Listener(Protocol):
-    def link_opened(self, link: Link) -> None: ...
+    @property
+    def gate(self) -> Callable[[str], Awaitable[None]] | None: ...
+    def link_opened(self, link: Link, theirs: pb.Hello) -> None: ...
+    def bar(self, member: str) -> None: ...
+    def left(self, member: str) -> None: ...
     def link_closed(self, member: str, reason: str) -> None: ...
     def link_refused(self, member: str, reason: str) -> None: ...
-    def deliver(self, link: Link, message: Frame | Status | Goodbye | None) -> None: ...
+    def deliver(self, link: Link, message: wire.News) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
 
@@ -46,12 +50,11 @@ class Links:
         hello: pb.Hello,
         size: int,
         listener: Listener,
-        gate: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         self.open: dict[str, Link] = {}
         self.trouble: dict[str, str] = {}
         """Why the last attempt to reach each member failed."""
-        self._identity, self._hello, self._size, self._listener, self._gate = (identity, hello, size, listener, gate)
+        self._identity, self._hello, self._size, self._listener = identity, hello, size, listener
         self._use_proxy = run.network.use_proxy
         self._addresses = {peer.name: peer.address for peer in run.peers}
         self._order = {name: index for index, name in enumerate(run.members)}
@@ -61,7 +64,13 @@ class Links:
         self._greeting: set[str] = set()
         self._barred_until: dict[str, float] = {}
         self._violations: Counter[str] = Counter()
+        self._bytes_closed = 0
         self._closing = False
+
+    @property
+    def bytes_sent(self) -> int:
+        """The length of all messages so far, without TLS and HTTP/2 framing."""
+        return self._bytes_closed + sum(link.bytes_sent for link in list(self.open.values()))
 
     async def listen(self, address: str) -> None:
         handlers = {
@@ -69,6 +78,7 @@ class Links:
             "Knock": grpc.unary_unary_rpc_method_handler(
                 self._serve_knock, pb.Hello.FromString, pb.Hello.SerializeToString
             ),
+            "Leave": grpc.unary_unary_rpc_method_handler(self._serve_leave),
         }
         self._server = channels.listen(address, self._identity)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(channels.SERVICE, handlers)])
@@ -78,7 +88,7 @@ class Links:
         return bool(self._addresses[member] or self._addresses[self._identity.name])
 
     def want(self, member: str) -> None:
-        if member not in self._keepers and self._addresses[member]:
+        if member not in self._keepers and self._addresses[member] and not self._closing:
             self._knocked[member] = asyncio.Event()
             self._keepers[member] = asyncio.create_task(self._keep(member))
 
@@ -132,7 +142,7 @@ class Links:
                         await call.write(wire.pack(self._hello))
                     theirs = await self._read_hello(member, call)
                 if theirs and self._agree(member, theirs):
-                    await self._run(member, call)
+                    await self._run(member, call, theirs)
                     return True
         except grpc.aio.AioRpcError as error:
             reason, lasting = channels.diagnose(error)
@@ -155,9 +165,15 @@ class Links:
 
     async def _serve_knock(self, theirs: pb.Hello | None, context: Context) -> pb.Hello:
         member = await self._caller(context)
-        if theirs and self._agree(member, theirs) and member in self._knocked:
-            self._knocked[member].set()
+        if theirs and self._agree(member, theirs) and not self._closing:
+            self.want(member)
+            if member in self._knocked:
+                self._knocked[member].set()
         return self._hello
+
+    async def _serve_leave(self, _: bytes, context: Context) -> bytes:
+        self._listener.left(await self._caller(context))
+        return b""
 
     async def _serve_link(self, _: object, context: Context) -> None:
         member = await self._caller(context)
@@ -173,14 +189,14 @@ class Links:
         finally:
             self._greeting.discard(member)
         if theirs and self._agree(member, theirs):
-            await self._run(member, context)
+            await self._run(member, context, theirs)
 
     # Both sides
 
     async def _read_hello(self, member: str, stream: Stream) -> pb.Hello | None:
         data = await stream.read()
-        if self._gate:
-            await self._gate(member)
+        if self._listener.gate:
+            await self._listener.gate(member)
         return wire.unpack_hello(data) if isinstance(data, bytes) else None
 
     def _agree(self, member: str, theirs: pb.Hello) -> bool:
@@ -193,7 +209,7 @@ class Links:
     def _barred(self, member: str) -> bool:
         return time.monotonic() < self._barred_until.get(member, 0.0)
 
-    async def _run(self, member: str, stream: Stream) -> None:
+    async def _run(self, member: str, stream: Stream, theirs: pb.Hello) -> None:
         if self._closing:
             return
         if old := self.open.get(member):
@@ -203,14 +219,16 @@ class Links:
         self._barred_until[member] = time.monotonic() + REDIAL_SECONDS[0]
         reason = "the link closed"
         try:
-            self._listener.link_opened(link)
-            reason = await link.run(self._listener.deliver, self._gate)
+            self._listener.link_opened(link, theirs)
+            reason = await link.run(self._listener.deliver, self._listener.gate)
         except Exception as error:
             self._listener.fail(error)  # gRPC would swallow it.
         finally:
             if link.violated:
                 self._barred_until[member] = time.monotonic() + min(MAX_BAR_SECONDS, 2 ** self._violations[member])
                 self._violations[member] += 1
+                self._listener.bar(member)
+            self._bytes_closed += link.bytes_sent
             if self.open.get(member) is link:
                 del self.open[member]
                 if not self._closing:

@@ -27,7 +27,14 @@ class Pong:
     number: int
 
 
-Control = Status | Goodbye | Resync | Ping | Pong
+@dataclass(frozen=True)
+class Will:
+    text: bytes
+
+
+Control = Status | Goodbye | Resync | Ping | Pong | Will
+News = Frame | Status | Goodbye | Will | None
+"""What a link hands on. None is a mere sign of life."""
 
 
 def pack_frame(frame: Frame) -> list[bytes]:
@@ -55,6 +62,8 @@ def pack(message: Control | pb.Hello) -> bytes:
             envelope = pb.Envelope(ping=number)
         case Pong(number):
             envelope = pb.Envelope(pong=number)
+        case Will(text):
+            envelope = pb.Envelope(will=text)
     return envelope.SerializeToString()
 
 
@@ -99,6 +108,8 @@ class Reader:
                 return Ping(envelope.ping)
             case "pong":
                 return Pong(envelope.pong)
+            case "will":
+                return Will(envelope.will)
         raise Violation(f"it sent an unexpected message ({kind or 'empty'})")
 
     def _add(self, chunk: pb.Chunk) -> Frame | None:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15phalanx/v1/peer.proto\x12\nphalanx.v1\"\xee\x01\n\x08\x45nvelope\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.phalanx.v1.HelloH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.phalanx.v1.ChunkH\x00\x12$\n\x06status\x18\x03 \x01(\x0b\x32\x12.phalanx.v1.StatusH\x00\x12$\n\x06resync\x18\x04 \x01(\x0b\x32\x12.phalanx.v1.ResyncH\x00\x12&\n\x07goodbye\x18\x05 \x01(\x0b\x32\x13.phalanx.v1.GoodbyeH\x00\x12\x0e\n\x04ping\x18\x06 \x01(\x04H\x00\x12\x0e\n\x04pong\x18\x07 \x01(\x04H\x00\x42\x06\n\x04\x62ody\"\x81\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06layout\x18\x04 \x01(\t\x12\x15\n\rinitial_model\x18\x05 \x03(\x01\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12\x12\n\nmembership\x18\x07 \x01(\t\"f\n\x05\x43hunk\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x04\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\"H\n\x06Status\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07started\x18\x02 \x01(\x08\x12\r\n\x05reach\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x18\n\x06Resync\x12\x0e\n\x06sender\x18\x01 \x01(\t\"\x95\x01\n\x07Goodbye\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.phalanx.v1.Goodbye.Reason\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_FINISHED\x10\x01\x12\x13\n\x0fREASON_STOPPING\x10\x02\x12\x12\n\x0eREASON_LEAVING\x10\x03\x32m\n\x04Peer\x12\x36\n\x04Link\x12\x14.phalanx.v1.Envelope\x1a\x14.phalanx.v1.Envelope(\x01\x30\x01\x12-\n\x05Knock\x12\x11.phalanx.v1.Hello\x1a\x11.phalanx.v1.Hellob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15phalanx/v1/peer.proto\x12\nphalanx.v1\"\xfe\x01\n\x08\x45nvelope\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.phalanx.v1.HelloH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.phalanx.v1.ChunkH\x00\x12$\n\x06status\x18\x03 \x01(\x0b\x32\x12.phalanx.v1.StatusH\x00\x12$\n\x06resync\x18\x04 \x01(\x0b\x32\x12.phalanx.v1.ResyncH\x00\x12&\n\x07goodbye\x18\x05 \x01(\x0b\x32\x13.phalanx.v1.GoodbyeH\x00\x12\x0e\n\x04ping\x18\x06 \x01(\x04H\x00\x12\x0e\n\x04pong\x18\x07 \x01(\x04H\x00\x12\x0e\n\x04will\x18\x08 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\"\x9a\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06layout\x18\x04 \x01(\t\x12\x15\n\rinitial_model\x18\x05 \x03(\x01\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12\x12\n\nmembership\x18\x07 \x01(\t\x12\x17\n\x0frefuses_fill_in\x18\x08 \x01(\x08\"f\n\x05\x43hunk\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x04\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\"H\n\x06Status\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07started\x18\x02 \x01(\x08\x12\r\n\x05reach\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x18\n\x06Resync\x12\x0e\n\x06sender\x18\x01 \x01(\t\"\x95\x01\n\x07Goodbye\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.phalanx.v1.Goodbye.Reason\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_FINISHED\x10\x01\x12\x13\n\x0fREASON_STOPPING\x10\x02\x12\x12\n\x0eREASON_LEAVING\x10\x03\x32\xa0\x01\n\x04Peer\x12\x36\n\x04Link\x12\x14.phalanx.v1.Envelope\x1a\x14.phalanx.v1.Envelope(\x01\x30\x01\x12-\n\x05Knock\x12\x11.phalanx.v1.Hello\x1a\x11.phalanx.v1.Hello\x12\x31\n\x05Leave\x12\x13.phalanx.v1.Goodbye\x1a\x13.phalanx.v1.Goodbyeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'phalanx.v1.peer_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENVELOPE']._serialized_start=38
-  _globals['_ENVELOPE']._serialized_end=276
-  _globals['_HELLO']._serialized_start=279
-  _globals['_HELLO']._serialized_end=408
-  _globals['_CHUNK']._serialized_start=410
-  _globals['_CHUNK']._serialized_end=512
-  _globals['_STATUS']._serialized_start=514
-  _globals['_STATUS']._serialized_end=586
-  _globals['_RESYNC']._serialized_start=588
-  _globals['_RESYNC']._serialized_end=612
-  _globals['_GOODBYE']._serialized_start=615
-  _globals['_GOODBYE']._serialized_end=764
-  _globals['_GOODBYE_REASON']._serialized_start=670
-  _globals['_GOODBYE_REASON']._serialized_end=764
-  _globals['_PEER']._serialized_start=766
-  _globals['_PEER']._serialized_end=875
+  _globals['_ENVELOPE']._serialized_end=292
+  _globals['_HELLO']._serialized_start=295
+  _globals['_HELLO']._serialized_end=449
+  _globals['_CHUNK']._serialized_start=451
+  _globals['_CHUNK']._serialized_end=553
+  _globals['_STATUS']._serialized_start=555
+  _globals['_STATUS']._serialized_end=627
+  _globals['_RESYNC']._serialized_start=629
+  _globals['_RESYNC']._serialized_end=653
+  _globals['_GOODBYE']._serialized_start=656
+  _globals['_GOODBYE']._serialized_end=805
+  _globals['_GOODBYE_REASON']._serialized_start=711
+  _globals['_GOODBYE_REASON']._serialized_end=805
+  _globals['_PEER']._serialized_start=808
+  _globals['_PEER']._serialized_end=968
 # @@protoc_insertion_point(module_scope)

@@ -32,9 +32,12 @@ class Envelope(_message.Message):
     GOODBYE_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
     PONG_FIELD_NUMBER: _builtins.int
+    WILL_FIELD_NUMBER: _builtins.int
     ping: _builtins.int
     """Answered at once with a pong of the same number, to measure the round trip."""
     pong: _builtins.int
+    will: _builtins.bytes
+    """Opt-in: a safetensors file of centroids, with `inputs`, `targets` and `counts`."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -55,12 +58,13 @@ class Envelope(_message.Message):
         goodbye: Global___Goodbye | None = ...,
         ping: _builtins.int = ...,
         pong: _builtins.int = ...,
+        will: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "will", b"will"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "will", b"will"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -79,6 +83,7 @@ class Hello(_message.Message):
     INITIAL_MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     MEMBERSHIP_FIELD_NUMBER: _builtins.int
+    REFUSES_FILL_IN_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -88,9 +93,11 @@ class Hello(_message.Message):
     """Revisions that differ by one work together."""
     membership: _builtins.str
     """A digest of names, certificates and edges, compared within a revision."""
+    refuses_fill_in: _builtins.bool
+    """Not compared. It asks for no agent, and that no history of it be kept."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Sums over 16 equal parts of the initial vector."""
+        """Sums over 16 equal parts of the initial vector, then over frozen parameters."""
 
     def __init__(
         self,
@@ -102,10 +109,11 @@ class Hello(_message.Message):
         initial_model: _abc.Iterable[_builtins.float] | None = ...,
         revision: _builtins.int = ...,
         membership: _builtins.str = ...,
+        refuses_fill_in: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "protocol", b"protocol", "revision", b"revision", "run", b"run", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "run", b"run", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,57 @@
+"""An attacker as a real member. It knows only what it receives, and so works from the round before."""
+
+import torch
+from torch import Tensor
+
+from phalanx.config import Run
+from phalanx.daemon.hooks import Hooks
+from phalanx.daemon.trainer import Frames, Trainer
+from phalanx.learning.task import Task
+from phalanx.transport.feed import Feed
+from phalanx_cluster import attacks
+from phalanx_cluster.attacks.scene import Scene
+
+
+class Liar(Hooks):
+    """It lies to each neighbour separately, for itself and for any agent that it hosts."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._attack, self._honest = run, attacks.find(run), set(run.honest)
+        self._feeds: dict[tuple[str, str], Feed] = {}
+        self._generator = torch.Generator()
+        self._initial: Tensor | None = None
+        self._centre: Tensor | None = None
+
+    def task(self, task: Task) -> Task:
+        return attacks.simple.flipped(task) if self._run.attack.kind == attacks.LABEL_FLIP else task
+
+    def outgoing(self, trainer: Trainer, round: int, frames: Frames) -> Frames:
+        if not self._attack:
+            return frames
+        graph, model = trainer.graph, trainer.learner.model
+        if self._initial is None or self._centre is None:
+            self._initial = self._centre = model.clone()
+            self._generator.manual_seed(hash(tuple(trainer.learner.seed)))
+        heard = {name: replica.vector for name, replica in trainer.replicas.items() if name in self._honest}
+        centre = torch.stack(list(heard.values())).mean(dim=0) if heard else model.clone()
+        uphill = torch.nn.functional.normalize(self._centre - centre, dim=0)
+        lies = {}
+        for sender in (feed.sender for feed in frames):
+            for victim in graph.neighbours[sender]:
+                scene = Scene(
+                    self._run,
+                    own=heard.get(victim, centre),
+                    before=self._centre,
+                    honest={name: heard[name] for name in graph.neighbours[victim] if name in heard},
+                    attackers=[name for name in graph.neighbours[victim] if name not in self._honest] or [sender],
+                    weight=graph.weight,
+                    uphill=uphill,
+                    initial=self._initial,
+                    rule=trainer.node.rule,
+                )
+                if (sender, victim) not in self._feeds:
+                    self._feeds[sender, victim] = trainer.feed(sender, only=victim)
+                message = attacks.messages(self._attack, scene, self._run.attack.noise, self._generator)[0]
+                lies[self._feeds[sender, victim]] = self._feeds[sender, victim].encode(message, round)
+        self._centre = centre
+        return lies

@@ -1,0 +1,1 @@
+"""`phalanx simulate`: a whole run in one deterministic process, with the learners, rules and codec of real nodes."""

@@ -1,0 +1,89 @@
+"""A node's folder: resuming from it, and keeping it up to date without holding up a round."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from phalanx import results
+from phalanx.checkpoint import Checkpoint, Store
+from phalanx.daemon.trainer import Trainer
+from phalanx.errors import PhalanxError
+from phalanx.learning.flat import snapshot
+from phalanx.protocol.messages import Event
+
+MIN_SECONDS = 5.0
+MAX_SHARE = 0.02
+"""Unless the run file sets an interval, writing checkpoints takes at most this share of the time."""
+
+
+class Folder:
+    def __init__(self, path: Path, trainer: Trainer, record: Callable[[Event], None]) -> None:
+        run = trainer.run
+        owner = {"name": run.name, "seed": run.seed, "layout": trainer.learner.flat.layout(), "node": trainer.node.name}
+        self.path = path
+        self._trainer, self._record = trainer, record
+        self._checkpoints = Store(path / "checkpoints", owner, kept=2)
+        # Apart from checkpoints, because it is large and seldom changes. One copy, so that erasing is final.
+        self._memory = Store(path / "memory", owner, kept=1)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._round: int | None = None
+        self._next_time = 0.0
+        self._failing = False
+
+    def resume(self) -> Checkpoint | None:
+        """Restore the trainer from the newest whole checkpoint. Raises PhalanxError if the folder is another run's."""
+        saved = self._checkpoints.load(self._note_damage)
+        if saved is None:
+            if (self.path / results.MODEL).exists():
+                raise PhalanxError(f"{self.path} holds an earlier run's model; choose another --out")
+            return None
+        self._trainer.restore(saved)
+        try:
+            if memory := self._memory.load(self._note_damage):
+                self._trainer.steward.restore(memory.tensors, memory.values)
+        except PhalanxError as error:
+            self._note_damage(f"what it remembered of its neighbours is unusable: {error}")
+        self._record(Event(saved.round, "resumed", None, f"from a checkpoint, at round {saved.round}"))
+        return saved
+
+    def offer(self, round: int) -> None:
+        """Start writing whatever is due. Never waits for the disk."""
+        self.save_memory(round)
+        if self._writing:
+            if not self._writing.done():
+                return
+            self._writing.result()
+        every = self._trainer.run.checkpoint.every
+        if self._round is None or (
+            round // every > self._round // every if every else time.monotonic() >= self._next_time
+        ):
+            self._round = round
+            self._writing = self._thread.submit(self._write, self._checkpoints, self._trainer.state(round))
+
+    def save_memory(self, round: int) -> None:
+        if state := self._trainer.steward.unsaved():
+            tensors = {name: each if each.is_cpu else snapshot(each) for name, each in state[0].items()}
+            self._thread.submit(self._write, self._memory, Checkpoint(round, tensors, state[1]))
+
+    def close(self, round: int) -> None:
+        """Write a last checkpoint and wait for it. Raises OSError."""
+        self.save_memory(round)
+        self._thread.shutdown()
+        self._checkpoints.save(self._trainer.state(round))
+
+    def _note_damage(self, damage: str) -> None:
+        self._record(Event(0, "checkpoint-damaged", None, damage))
+
+    def _write(self, store: Store, checkpoint: Checkpoint) -> None:
+        started = time.monotonic()
+        try:
+            store.save(checkpoint)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                self._record(Event(checkpoint.round, "checkpoint-failed", None, f"{error}; earlier ones are kept"))
+            self._failing = True
+        now = time.monotonic()
+        self._next_time = now + max(MIN_SECONDS, (now - started) / MAX_SHARE)

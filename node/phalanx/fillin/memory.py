@@ -1,0 +1,101 @@
+"""What a node remembers of its neighbours' gradients, as running means over a few windows of rounds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from phalanx.learning.algorithms.dsgd import Dsgd
+from phalanx.learning.learner import Learner
+
+WINDOW_OF_ROUND = (0, 1, 2, 2, 3, 3, 3, 3)
+"""Later rounds say little: the models have drifted apart, and the gradients are small."""
+
+
+@dataclass
+class Window:
+    first_round: int
+    model: Tensor
+    """The mean of this node's own models, which stands for its neighbours' too."""
+    rounds: int = 0
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    own_length: float | None = None
+    """Where the steps cannot be undone exactly: the length of this node's own first one, for scale."""
+
+
+class Memory:
+    """Fills during a node's first rounds and then costs no time. It never holds more than `budget` bytes.
+
+    What does not fit is first the later windows, then the neighbours at the end of `peers`.
+    With `latest`, the one window is instead the last round in which each neighbour was heard.
+    """
+
+    def __init__(self, learner: Learner, peers: Sequence[str], budget: float, latest: bool) -> None:
+        vectors = int(budget // (4 * len(learner.x)))
+        self.peers = set(peers[: max(0, vectors // 2 if latest else vectors - 1)])
+        # More than one window also needs each neighbour's momentum while recording.
+        room = max(1, (vectors - len(self.peers)) // (len(self.peers) + 1))
+        self.windows: list[Window] = []
+        self.seen = 0
+        self.length = sum(window < room for window in WINDOW_OF_ROUND) if self.peers else 0
+        self._learner, self._latest = learner, latest
+        self._undoable = isinstance(learner, Dsgd) and learner.steps == 1
+        self._momenta: dict[str, tuple[int, Tensor]] = {}
+
+    @property
+    def recording(self) -> bool:
+        return self._latest or self.filling
+
+    @property
+    def filling(self) -> bool:
+        return not self._latest and self.seen < self.length
+
+    def record(self, round: int, halves: Mapping[str, Tensor]) -> None:
+        """Call it after the node's own step and before its mix, with half-steps of that very round."""
+        learner = self._learner
+        halves = {name: half[: len(learner.x)] for name, half in halves.items() if name in self.peers}
+        if not halves or not learner.lr:
+            return
+        if self._latest:
+            self.windows = [window for window in self.windows if not window.gradients.keys() & halves.keys()]
+            for name, half in halves.items():
+                step = (learner.x - half) / (learner.lr * learner.steps)
+                self.windows.append(Window(round, learner.x.clone(), 1, {name: step}, {name: 1}))
+            return
+        if WINDOW_OF_ROUND[self.seen] == len(self.windows):
+            own = None if self._undoable else float(learner.x.dist(learner.h)) / (learner.lr * learner.steps)
+            self.windows.append(Window(round, torch.zeros_like(learner.x), own_length=own))
+        window, self.seen = self.windows[-1], self.seen + 1
+        window.rounds += 1
+        window.model.lerp_(learner.x, 1 / window.rounds)
+        for name, half in halves.items():
+            gradient = self._gradient(name, round, half)
+            count = window.counts[name] = window.counts.get(name, 0) + 1
+            window.gradients[name] = window.gradients[name].lerp_(gradient, 1 / count) if count > 1 else gradient
+        if not self.recording:
+            self._momenta.clear()
+
+    def about(self, peer: str) -> list[Window]:
+        return [window for window in self.windows if peer in window.gradients]
+
+    def erase(self, peer: str) -> None:
+        self.peers.discard(peer)
+        self._momenta.pop(peer, None)
+        for window in self.about(peer):
+            del window.gradients[peer], window.counts[peer]
+
+    def _gradient(self, name: str, round: int, half: Tensor) -> Tensor:
+        """Undo the neighbour's step, taking this node's model for the one that it started from."""
+        learner, beta = self._learner, self._learner.training.momentum
+        gradient = (learner.x - half).div_(learner.lr * learner.steps)
+        if self._undoable:
+            when, previous = self._momenta.pop(name, (None, None))
+            if self.seen < self.length:
+                self._momenta[name] = round, gradient.clone()
+            if round == 0:
+                gradient.div_(1 - beta)
+            elif previous is not None and when == round - 1:
+                gradient.sub_(previous, alpha=beta).div_(1 - beta)
+        return gradient.sub_(learner.x, alpha=learner.training.weight_decay)

@@ -1,0 +1,38 @@
+"""The local update algorithms. docs/algorithms.md says where each departs from its paper."""
+
+from collections.abc import Sequence
+
+import torch
+
+from phalanx.config import Privacy, Training
+from phalanx.errors import PhalanxError
+from phalanx.learning.algorithms import adpsgd, dfedavgm, djam, dsgd, fsr, own_optimizer, private
+from phalanx.learning.learner import Learner
+from phalanx.learning.task import Task
+
+ALGORITHMS: dict[str, type[Learner]] = {
+    "dsgd": dsgd.Dsgd,
+    "dfedavgm": dfedavgm.DFedAvgM,
+    "adpsgd": adpsgd.AdPsgd,
+    "djam": djam.Djam,
+    "fsr": fsr.Fsr,
+}
+
+
+def create(task: Task, training: Training, seed: Sequence[int], privacy: Privacy | None = None) -> Learner:
+    task.model.to(device(training))
+    if privacy:
+        return private.PrivateDsgd(task, training, seed, privacy)
+    if not task.optimizer:
+        return ALGORITHMS[training.algorithm](task, training, seed)
+    if training.algorithm != "dsgd":
+        raise PhalanxError(f"{training.algorithm} has its own update, so it cannot be used with Task.optimizer")
+    return own_optimizer.OwnOptimizer(task, training, seed)
+
+
+def device(training: Training) -> torch.device:
+    if training.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if training.device != "cpu" and not torch.cuda.is_available():
+        raise PhalanxError(f"training.device is {training.device!r}, but torch sees no CUDA device")
+    return torch.device(training.device)

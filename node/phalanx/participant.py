@@ -1,0 +1,124 @@
+"""One vertex of the graph, real or virtual: a learner, a rule, and what it makes of its neighbours.
+
+The daemon, the simulator and the virtual agent all train through this class.
+"""
+
+import math
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from phalanx.aggregation import buffers
+from phalanx.aggregation.rule import SLACK, Neighbour, Rule, Verdicts
+from phalanx.config import Run
+from phalanx.learning.learner import Learner
+from phalanx.protocol.messages import Event
+from phalanx.topology import Topology
+
+SAY_DECAY = 0.95
+DISTRUSTED, TRUSTED = 0.25, 0.6
+TRIAL_ROUNDS = 50
+"""With `raise_delta`, the training loss is compared between spans of this length."""
+
+
+class Participant:
+    def __init__(
+        self, run: Run, graph: Topology, name: str, learner: Learner, rule: Rule, record: Callable[[Event], None]
+    ) -> None:
+        self.name, self.learner, self.rule = name, learner, rule
+        self.neighbours = graph.neighbours[name]
+        self.rounds = run.rounds
+        """From this round on it only mixes."""
+        self.say: dict[str, float] = {}
+        """A running mean of how much of each neighbour's say the rule has kept."""
+        self.distrusted: set[str] = set()
+        self.unsound: set[str | None] = set()
+        """Who has had a non-finite model. None is this participant."""
+        self.disagreement: float | None = None
+        """In the last round, the distance to the median neighbour as a share of the model's length."""
+        self._run, self._weight, self._record = run, graph.weight, record
+        self._losses: list[float] = []
+        self._last_trial = math.inf
+
+    def step(self, round: int) -> None:
+        if round >= self.rounds:
+            self.learner.rest()
+        elif not self.learner.step(round):
+            self._note_unsound(round, None, "its own loss or step is not finite, so it keeps its last good model")
+        elif self._run.aggregation.raise_delta:
+            self._review_budget(round)
+
+    def mix(self, round: int, halves: Mapping[str, Tensor], virtual: Container[str] = (), last: bool = False) -> None:
+        """Aggregate, in name order, those of `halves` that belong to neighbours."""
+        learner, resting = self.learner, round >= self.rounds
+        names = [name for name in self.neighbours if name in halves]
+        size = learner.flat.size if learner.flat.buffers else None
+        rows = [halves[name][:size] if size else halves[name] for name in names]
+        neighbours = [
+            Neighbour(name, row, self._weight, name in virtual) for name, row in zip(names, rows, strict=True)
+        ]
+        # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
+        verdicts = Learner.mix(learner, self.rule, neighbours) if resting else learner.mix(self.rule, neighbours)
+        if size:
+            self._mix_buffers(halves, verdicts, resting)
+        if not resting:
+            self._keep_score(round, verdicts, virtual)
+        if last and (sound := [each.half for each in neighbours if verdicts[each.name] is not None]):
+            distances = sorted(float(learner.h.dist(row) / learner.h.norm()) for row in sound)
+            self.disagreement = distance if math.isfinite(distance := distances[(len(sound) - 1) // 2]) else None
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, values = self.learner.state()
+        raised = self.rule.delta_max if self._run.aggregation.raise_delta else 0.0
+        return tensors, values | {"rule": self.rule.memory, "say": self.say, "raised_delta": raised}
+
+    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        self.learner.restore(tensors, values)
+        self.rule.memory, self.say = values["rule"], values["say"]
+        self.distrusted = {name for name, say in self.say.items() if say < DISTRUSTED}
+        if self._run.aggregation.raise_delta:
+            self.rule.delta_max = max(self.rule.delta_max, values["raised_delta"])
+
+    def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
+        learner, heard = self.learner, {name: kept for name, kept in verdicts.items() if kept}
+        shares = [self._weight * kept for kept in heard.values()]
+        liars = int(self.rule.delta_max * (1 + SLACK) / self._weight)
+        for name, span in learner.flat.buffers.items():
+            own = learner.half[span]
+            # A buffer that this node's own data never moves is a constant, and nobody else may move it.
+            if not resting and not own.equal(learner.model[span]):
+                learner.moving.add(name)
+            if name in learner.moving:
+                learner.model[span] = buffers.mix(own, [halves[each][span] for each in heard], shares, liars)
+
+    def _keep_score(self, round: int, verdicts: Verdicts, virtual: Container[str]) -> None:
+        for name, kept in verdicts.items():
+            if kept is None:
+                self._note_unsound(round, name, "its model is not finite, so it is left out")
+            if name in virtual:
+                continue
+            say = self.say[name] = SAY_DECAY * self.say.get(name, 1.0) + (1 - SAY_DECAY) * (kept or 0.0)
+            if say < DISTRUSTED and name not in self.distrusted:
+                self.distrusted.add(name)
+                self._record(Event(round, "distrusted", name, f"the rule has lately kept {say:.0%} of its say"))
+            elif say > TRUSTED and name in self.distrusted:
+                self.distrusted.remove(name)
+                self._record(Event(round, "trusted", name, f"the rule has lately kept {say:.0%} of its say"))
+
+    def _note_unsound(self, round: int, peer: str | None, reason: str) -> None:
+        if peer not in self.unsound:
+            self.unsound.add(peer)
+            self._record(Event(round, "non-finite", peer, reason))
+
+    def _review_budget(self, round: int) -> None:
+        """Yang and Ghaderi's Remark 2: if training goes backwards, allow for one more liar, up to half the edges."""
+        self._losses.append(self.learner.loss)
+        if len(self._losses) < TRIAL_ROUNDS:
+            return
+        loss, raised = sum(self._losses) / TRIAL_ROUNDS, self.rule.delta_max + self._weight
+        if loss > 1.1 * self._last_trial and raised <= len(self.neighbours) * self._weight / 2 * (1 + SLACK):
+            self.rule.delta_max = raised
+            reason = f"the loss rose from {self._last_trial:.3g} to {loss:.3g}, so delta_max is now {raised:.3g}"
+            self._record(Event(round, "budget-raised", None, reason))
+        self._losses, self._last_trial = [], loss

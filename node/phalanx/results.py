@@ -1,0 +1,77 @@
+"""What a node leaves behind at the end of a run, whether it was real or simulated."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from phalanx import checkpoint, storage, tasks
+from phalanx.config import Run
+from phalanx.learning import algorithms
+from phalanx.learning.evaluation import Score, evaluate
+from phalanx.participant import Participant
+
+MODEL = "model.safetensors"
+Ending = Literal["finished", "stranded", "stopped"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The contents of result.json. A node is "stranded" when it ended early for want of neighbours."""
+
+    state: Ending
+    round: int
+    score: Score = field(default_factory=Score)
+    alone: Score | None = None
+    disagreement: float | None = None
+    epsilon: float | None = None
+    rounds_per_second: float | None = None
+    longest_round_seconds: float | None = None
+    bytes_sent: int | None = None
+
+
+def measure(node: Participant, round: int, rows: float) -> tuple[Score, dict[str, Any]]:
+    """Evaluate on about `rows` test rows. Also gives the line for metrics.jsonl."""
+    score, train_loss = evaluate(node.learner, rows), node.learner.loss
+    return score, {
+        "round": round,
+        "train_loss": train_loss if math.isfinite(train_loss) else None,
+        "loss": score.loss,
+        "accuracy": score.accuracy,
+        "say": dict(node.say),
+    }
+
+
+def alone(run: Run, name: str) -> Score | None:
+    """If the run file asks: what the node reaches in as many rounds with no partner. Nothing of it is sent."""
+    if not run.training.compare_alone:
+        return None
+    learner = algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)))
+    for round in range(run.rounds):
+        learner.step(round)
+        learner.model.copy_(learner.half)
+    return evaluate(learner)
+
+
+def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
+    """Write the model, as a `state_dict` that says where it came from, and result.json."""
+    origin = {
+        "run": run.name,
+        "seed": run.seed,
+        "node": node.name,
+        "round": result.round,
+        "task": Path(run.task.name).name,
+    }
+    origin |= {"members": " ".join(run.members), "rule": run.aggregation.rule, **node.learner.task.about}
+    folder.mkdir(parents=True, exist_ok=True)
+    checkpoint.write_tensors(
+        folder / MODEL, node.learner.flat.state(), {key: str(each) for key, each in origin.items()}
+    )
+    storage.write_json(folder / "result.json", asdict(result))
+
+
+def finished(folder: Path, round: int) -> bool:
+    """Whether `folder` holds the results of a run that ended at `round`."""
+    path = folder / "result.json"
+    return path.exists() and json.loads(path.read_bytes()).get("round") == round
