@@ -1,16 +1,18 @@
 """The `phalanx` command: a site's commands, plus those that run many nodes."""
 
+import errno
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from phalanx.cli import Overrides, RunFile, app
+from phalanx.cli import DataFile, KeyFile, Overrides, RunFile, app
 from phalanx.errors import PhalanxError
 
+DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 Out = Annotated[Path | None, typer.Option(help="The folder for results. Default: a new one under runs/.")]
 
 
@@ -52,6 +54,60 @@ def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None) ->
     runner.main(run, out or _new_folder(run_file))
 
 
+@app.command()
+def check(
+    run_file: RunFile,
+    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Check one site, and its links.")] = None,
+    overrides: Overrides = None,
+    key: KeyFile = None,
+    data: DataFile = None,
+) -> None:
+    """Check the run file, data and model with one dry step. With --as, test every link too."""
+    import asyncio
+
+    from phalanx import aggregation, runfile, site, topology
+    from phalanx.commands import check
+    from phalanx.transport import handshake
+    from phalanx_cluster import attacks
+    from phalanx_cluster.simulator import oracles
+
+    if name is None:
+        run = runfile.load(run_file, overrides or [])
+        oracles.create(run, 0.0)
+        attacks.find(run)
+        if over := attacks.over_budget(run):
+            print(f"Attackers weigh more than delta_max around {', '.join(over)}.")
+        for line in check.tasks_agree(run):
+            print(line)
+        return
+    here = site.load(run_file, name, overrides or [], key, data=data)
+    aggregation.create(here.run.aggregation.rule, 0.0)
+    learner = check.learner(here.run, name)
+    hello = handshake.hello(here.run, topology.build(here.run), here.identity, learner)
+    print(check.dry_step(learner, name))
+    links = asyncio.run(check.links(here, hello))
+    for member, (sound, words) in links.items():
+        print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")
+    raise typer.Exit(0 if all(sound for sound, _ in links.values()) else 1)
+
+
+@app.command()
+def reproduce(
+    experiment: Annotated[Literal["rtc", "fill-in"], typer.Argument(help="Which paper's experiments.")],
+    out: Annotated[Path | None, typer.Option(help="Where to write, and resume from. Default: runs/EXPERIMENT.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A folder of MNIST's IDX files. Default: fetch them.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds to average over.")] = 3,
+    quick: Annotated[bool, typer.Option("--quick", help="A small version with one seed, and no download.")] = False,
+) -> None:
+    """Run a paper's experiments in the simulator, and write its table and plots."""
+    from phalanx_cluster.experiments import fill_in_poster, rtc_paper
+
+    folder, paper = out or Path("runs") / experiment, rtc_paper if experiment == "rtc" else fill_in_poster
+    table = paper.reproduce(folder, data and data.resolve(), range(11, 12 if quick else 11 + seeds), quick)
+    (folder / "table.md").write_text(table, encoding="utf-8")
+    print(f"Test accuracy in percent.\n\n{table}\nThe table and plots are in {folder}")
+
+
 def _new_folder(run_file: Path) -> Path:
     stem = Path("runs") / f"{run_file.stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     return Path(f"{stem}-{os.getpid()}") if stem.exists() else stem
@@ -65,3 +121,7 @@ def main() -> None:
         app(prog_name="phalanx")
     except PhalanxError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        sys.exit(f"error: {error.filename or 'cannot write'}: {error.strerror}")

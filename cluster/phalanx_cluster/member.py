@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from phalanx import presence
 from phalanx.config import Phase, Run
 from phalanx.daemon import process
 from phalanx.daemon.hooks import Hooks
@@ -98,7 +99,8 @@ def main(run: Run, identity: Identity, folder: Path, over: set[int], pipe: Conne
     reporter = Reporter(run, identity.name, over, pipe)
     address = next(peer.address for peer in run.peers if peer.name == identity.name)
     try:
-        reporter.report(process.serve(Node(run, identity, folder, reporter), address))
+        with presence.occupy(folder):
+            reporter.report(process.serve(Node(run, identity, folder, reporter), address, folder))
     except PhalanxError as error:
         reporter.report(Failed(str(error)))
     except Exception:

@@ -1,6 +1,7 @@
 """The commands that one site needs. Each imports what it uses, so that `--help` is instant."""
 
 import logging
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,8 @@ SiteName = Annotated[str, typer.Option("--as", metavar="NAME", help="Which of th
 KeyFile = Annotated[
     Path | None, typer.Option("--key", help="This site's private key. Default: NAME.key beside its certificate.")
 ]
+DataFile = Annotated[Path | None, typer.Option("--data", help="This site's own data, in place of task.data.")]
+Source = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of a node or a run.")]
 SiteFolder = Annotated[
     Path | None, typer.Option("--out", help="Checkpoints and results. Default: runs/RUN/NAME beside the run file.")
 ]
@@ -61,11 +64,12 @@ def run(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, if not at the advertised address.")
     ] = None,
+    data: DataFile = None,
 ) -> None:
     """Run one site's node. It resumes by itself after a stop or a crash."""
-    from phalanx import site
+    from phalanx import presence, site
 
-    here = site.load(run_file, name, overrides or [], key, out, listen)
+    here = site.load(run_file, name, overrides or [], key, out, listen, data)
     logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("phalanx").setLevel(logging.INFO)
 
@@ -73,10 +77,78 @@ def run(
     from phalanx.daemon.node import Node
 
     process.tune_allocator()
-    result = process.serve(Node(here.run, here.identity, here.folder), here.listen)
+    with presence.occupy(here.folder):
+        result = process.serve(Node(here.run, here.identity, here.folder), here.listen, here.folder)
     if result.state == "stranded":
         raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
-    if result.state == "stopped":
+    if result.epsilon is not None:
+        print(f"Privacy spent so far: ε = {result.epsilon:.3g}")
+    if presence.has_left(here.folder):
+        print(f"Left the run at round {result.round}.")
+    elif result.state == "stopped":
         print(f"Stopped at round {result.round}. The same command resumes from there.")
     else:
         print(f"Finished {result.round} rounds. The model is {here.folder / 'model.safetensors'}")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to write the project.")] = Path(),
+    csv: Annotated[Path | None, typer.Option(help="A CSV file to learn from. Without it, a Python task.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+) -> None:
+    """Write a small project that runs as it is."""
+    from phalanx.commands.init import init
+
+    files = init(folder, csv, label)
+    print(f"Wrote {' and '.join(map(str, files))}. Next: phalanx cluster {shlex.quote(str(files[0]))}")
+
+
+@app.command()
+def leave(
+    run_file: RunFile, name: SiteName, overrides: Overrides = None, key: KeyFile = None, out: SiteFolder = None
+) -> None:
+    """Withdraw a site for good: no agent replaces it, and its neighbours erase what they remember of it."""
+    from phalanx import site
+    from phalanx.commands.leave import leave
+
+    was_running, unreached = leave(site.load(run_file, name, overrides or [], key, out))
+    if unreached:
+        causes = "; ".join(f"{member}: {cause}" for member, cause in unreached.items())
+        told = " Any that had a link with its node heard from the node." if was_running else ""
+        raise PhalanxError(
+            f"{name} has left, but not every neighbour confirmed it ({causes}).{told} "
+            f"Run this again later, or have them set fill_in = false in {name}'s [[peers]] entry"
+        )
+    print(f"{name} has left, and every neighbour has been told.")
+
+
+@app.command()
+def export(
+    source: Source,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("model.safetensors"),
+    node: Annotated[str | None, typer.Option(help="Whose model to take from a cluster. Default: the first.")] = None,
+) -> None:
+    """Write a run's model, with its hash and where it came from."""
+    from phalanx.commands import models
+
+    print(f"{models.export(source, node, out)}  {out}")
+
+
+@app.command()
+def predict(
+    source: Source,
+    data: Annotated[Path, typer.Argument(metavar="ROWS.csv", help="The rows to score. They need no label.")],
+    out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark, if the file leaves it in doubt.")] = None,
+) -> None:
+    """Score a CSV file with a model of the csv task."""
+    from phalanx import storage
+    from phalanx.commands import models
+
+    if out is None:
+        print(models.predict(source, data, decimal), end="")
+        return
+    storage.refuse_to_replace(out)
+    with storage.replacing(out) as scratch:
+        scratch.write_text(models.predict(source, data, decimal), encoding="utf-8")

@@ -41,6 +41,20 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
+class Column(Section):
+    """A categorical column lists its `categories`. Any other is a number."""
+
+    categories: list[str] | None = Field(default=None, min_length=1)
+    mean: float = 0.0
+    scale: float = Field(default=1.0, gt=0)
+    missing: bool = False
+
+
+class Schema(Section):
+    label: Column
+    columns: dict[str, Column] = Field(min_length=1)
+
+
 class TaskSection(Section):
     name: str = "digits"
     model: Literal["logistic", "mlp", "cnn"] = "logistic"
@@ -48,6 +62,11 @@ class TaskSection(Section):
     partition: Literal["iid", "sorted", "shards", "dirichlet"] = "iid"
     alpha: float = Field(default=0.3, gt=0)
     options: dict[str, Any] = {}
+    label: str | None = None
+    target: Literal["class", "number"] | None = None
+    ignore: list[str] = []
+    decimal: Literal[".", ","] | None = None
+    table: Schema | None = Field(default=None, alias="schema")
 
 
 class Network(Section):
@@ -156,6 +175,18 @@ class Run(Section):
     attack: Attack = Attack()
     faults: list[Fault] = []
     peers: list[Peer] = Field(default=[], max_length=MAX_NODES)
+
+    _on_site: bool = False
+
+    @property
+    def on_site(self) -> bool:
+        """Whether this is one site's view of the run, in which a data file is all its own."""
+        return self._on_site
+
+    def at_site(self, data: Path | None) -> Self:
+        run = self.model_copy(update={"task": self.task.model_copy(update={"data": data})} if data else {})
+        run._on_site = True
+        return run
 
     @property
     def members(self) -> list[str]:

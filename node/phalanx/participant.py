@@ -38,6 +38,7 @@ class Participant:
         self.disagreement: float | None = None
         """In the last round, the distance to the median neighbour as a share of the model's length."""
         self._run, self._weight, self._record = run, graph.weight, record
+        self._outside = {other: graph.outside(name, other) for other in self.neighbours}
         self._losses: list[float] = []
         self._last_trial = math.inf
 
@@ -56,7 +57,8 @@ class Participant:
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
         neighbours = [
-            Neighbour(name, row, self._weight, name in virtual) for name, row in zip(names, rows, strict=True)
+            Neighbour(name, row, self._weight, name in virtual, self._outside[name])
+            for name, row in zip(names, rows, strict=True)
         ]
         # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
         verdicts = Learner.mix(learner, self.rule, neighbours) if resting else learner.mix(self.rule, neighbours)

@@ -58,6 +58,7 @@ def _anchor_python_files(document: dict[str, Any], folder: Path) -> None:
 def _keys(section: type[Section], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
+        name = field.alias or name
         keys.append(prefix + name)
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Section):

@@ -25,8 +25,9 @@ def load(
     key: Path | None = None,
     folder: Path | None = None,
     listen: str | None = None,
+    data: Path | None = None,
 ) -> Site:
-    run = runfile.load(run_file, overrides)
+    run = runfile.load(run_file, overrides).at_site(data)
     peers = {peer.name: peer for peer in run.peers}
     if not peers:
         raise PhalanxError(f"{run_file} lists no [[peers]]; add them, or use `phalanx cluster` on one machine")
@@ -41,6 +42,10 @@ def load(
     return Site(
         run,
         identity.load(run, name, key or peers[name].certificate.with_suffix(".key")),
-        folder or run_file.parent / "runs" / run_file.stem / name,
+        folder or default_folder(run_file, name),
         listen,
     )
+
+
+def default_folder(run_file: Path, name: str) -> Path:
+    return run_file.parent / "runs" / run_file.stem / name

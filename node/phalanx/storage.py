@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from phalanx.errors import PhalanxError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path to write. If the block succeeds, it becomes `path` atomically and durably."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
         yield scratch
@@ -23,6 +26,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def refuse_to_replace(*paths: Path) -> None:
+    if taken := [path for path in paths if path.exists()]:
+        raise PhalanxError(f"{taken[0]} already exists; move it away, or choose another place")
 
 
 def _sync(path: Path) -> None:

@@ -34,6 +34,11 @@ class Topology:
         hops: dict[str, int] = nx.single_source_shortest_path_length(nx.from_dict_of_lists(self.neighbours), node)
         return max(hops.values())
 
+    def outside(self, node: str, neighbour: str) -> float:
+        """The share of `neighbour`'s edges that lead beyond `node` and its own neighbours."""
+        theirs = self.neighbours[neighbour]
+        return len(set(theirs) - {node, *self.neighbours[node]}) / len(theirs)
+
     def mixing_rounds(self) -> int:
         """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100."""
         graph = nx.from_dict_of_lists(self.neighbours)

@@ -12,14 +12,14 @@ from torch.utils.data import TensorDataset
 from phalanx import PhalanxError, Task
 from phalanx.config import Training
 from phalanx.learning import batches
-from phalanx.learning.learner import Learner
+from phalanx.learning.algorithms.dsgd import Dsgd
 from tests.user_tasks import points
 
 
 def test_the_step_is_the_papers_momentum_sgd():
     data, model = points(0, rows=16), nn.Linear(8, 2)
     plain = copy.deepcopy(model)
-    learner = Learner(Task(model, data), Training(lr=0.5, momentum=0.9, weight_decay=0.01), [0])
+    learner = Dsgd(Task(model, data), Training(lr=0.5, momentum=0.9, weight_decay=0.01), [0])
     momenta = [torch.zeros_like(parameter) for parameter in plain.parameters()]
     for _ in range(5):
         learner.step()
@@ -34,7 +34,7 @@ def test_the_step_is_the_papers_momentum_sgd():
 
 def test_a_step_that_is_not_finite_is_not_taken():
     task = Task(nn.Linear(8, 2), points(0), loss=lambda outputs, _: outputs.sum() * math.nan)
-    learner = Learner(task, Training(), [0])
+    learner = Dsgd(task, Training(), [0])
     assert not learner.step()
     assert torch.equal(learner.half, learner.model)
     assert learner.model.isfinite().all()
@@ -44,9 +44,9 @@ def test_a_step_that_is_not_finite_is_not_taken():
 def test_batches_resume_where_they_stopped(rows, size, position):
     data = TensorDataset(torch.arange(rows), torch.arange(rows))
     straight = next(islice(batches.endless(data, size, [1]), position, None))
-    assert torch.equal(next(batches.endless(data, size, [1], position))[0], straight[0])
+    assert torch.equal(next(batches.endless(data, size, [1], position)).targets, straight.targets)
 
 
 def test_an_empty_data_set_is_an_error_not_a_hang():
     with pytest.raises(PhalanxError, match="no data"):
-        Learner(Task(nn.Linear(8, 2), points(0, rows=0)), Training(), [0]).step()
+        Dsgd(Task(nn.Linear(8, 2), points(0, rows=0)), Training(), [0]).step()

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from phalanx import tasks
 from phalanx.config import Run, TaskSection
 from phalanx.errors import PhalanxError
+from phalanx.learning.algorithms.dsgd import Dsgd
 from phalanx.learning.evaluation import evaluate
-from phalanx.learning.learner import Learner
 from phalanx.tasks import mnist, partitions
 from tests.support import TASKS
 
@@ -37,7 +37,7 @@ def idx_folder(tmp_path):
 )
 def test_each_built_in_task_can_be_learned(name, model):
     run = run_of(name=name, model=model)
-    learner = Learner(tasks.build(run, "node-0"), run.training, [0])
+    learner = Dsgd(tasks.build(run, "node-0"), run.training, [0])
     for _ in range(400):
         learner.step()
         learner.model.copy_(learner.half)

@@ -9,16 +9,17 @@ import math
 import numpy as np
 
 from phalanx.aggregation.rtc import remaining
-from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip
+from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip, weighted_median
 from phalanx.aggregation.vectors import Array
+from phalanx.aggregation.work import WorkBooks
 
-STEPS_AWAY = 5.0
-"""No neighbour counts as farther away than this many of the node's own steps."""
 STEP_DECAY = 0.99
-PULL_DECAY = 0.9
-FULL_TRUST_PULL = 0.4
-LEAST_TRUST = 0.05
-"""Above zero, or the two sides of a healed partition would never approach each other."""
+LEAST_STEPS_AWAY = 5.0
+STEPS_PER_EDGE = 1.5
+"""Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
+WIDENING = 8.0
+"""The radius is 1 + WIDENING / k median distances. Among a few sites that happen to agree, the median is near
+zero, and a tight radius would shut out the one that does not."""
 
 
 class Cloud:
@@ -47,11 +48,12 @@ class RemoveThenClipPlus(Rule):
         shrink = self._bound(around)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
-        cloud = Cloud(around, shrink)
-        trust = self._doubt_pushers(around)
-        trust = trust * self._doubt_colluders(around, cloud, trust, shrink)
+        cloud, books = Cloud(around, shrink), WorkBooks(self.memory, around)
+        trust = books.trust()  # Step 2
+        trust *= self._doubt_colluders(around, cloud, trust, shrink)
         centre, distances, radius = self._remove(around, cloud, trust)
         shares, kept = self._clip(around, trust, centre, distances, radius)
+        books.enter(shares * shrink, shrink, trust)
         return Weighing(shares * shrink, kept * shrink)
 
     def _bound(self, around: Geometry) -> Array:
@@ -59,7 +61,7 @@ class RemoveThenClipPlus(Rule):
         bound = math.inf
         if around.step is not None:
             self.memory["step"] = max(around.step, STEP_DECAY * self.memory.get("step", 0.0))
-            bound = STEPS_AWAY * self.memory["step"]
+            bound = self.memory["step"] * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
         if self.delta_max:
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
             left = distances[remaining(distances, weights, self.delta_max)]
@@ -69,24 +71,13 @@ class RemoveThenClipPlus(Rule):
                 bound = 0.0  # Every neighbour may be a liar, and nothing else gives a scale.
         return clip(around.distances, bound)
 
-    def _doubt_pushers(self, around: Geometry) -> Array:
-        """Step 2. An honest neighbour has other data, so over time it pulls against the node's step."""
-        pulls: dict[str, float] = self.memory.setdefault("pulls", {})
-        if around.step:
-            scale = around.step * np.minimum(around.distances, 2 * around.step)
-            for name, pull in zip(around.names, (around.pull / (scale + TINY)).tolist(), strict=True):
-                pull = min(1.0, max(-1.0, pull))
-                pulls[name] = PULL_DECAY * pulls.get(name, pull) + (1 - PULL_DECAY) * pull
-        trust = [min(1.0, max(LEAST_TRUST, pulls.get(name, 1.0) / FULL_TRUST_PULL)) for name in around.names]
-        return np.array(trust) / max(trust)
-
     def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array) -> Array:
         """Step 3. Neighbours that point the same way from the centre share one neighbour's trust."""
         masses = cloud.weighted(around.weights * trust)
         gram, lengths = cloud.centred(cloud.weighted(masses[:-1] * shrink))
         alike = np.minimum(1.0, np.maximum(0.0, gram) / (lengths * lengths[:, None] + TINY))
         echoes = np.maximum(1.0, alike**3 @ masses / cloud.own_weight)
-        return np.minimum(1.0, _median(echoes, masses) / echoes[:-1])
+        return clip(echoes[:-1], weighted_median(echoes, masses))
 
     def _remove(self, around: Geometry, cloud: Cloud, trust: Array) -> tuple[Array, Array, float]:
         """Step 4. Spend what doubt left of the budget on the votes of the farthest.
@@ -102,7 +93,7 @@ class RemoveThenClipPlus(Rule):
         votes[farthest_first] = np.minimum(ranked, np.maximum(0.0, ranked.cumsum() - budget))
         distances = cloud.centred(votes)[1]
         if votes[:-1].sum() > 1e-9:
-            radius = _median(distances, masses)
+            radius = weighted_median(distances, masses)
         else:
             nearest = distances[:-1][~around.virtual].min(initial=math.inf)
             radius = float(min(nearest, max(self.memory.get("radius", 0.0), 3 * (around.step or 0.0))))
@@ -111,13 +102,6 @@ class RemoveThenClipPlus(Rule):
 
     def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
         """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
-        kept = trust * clip(distances, radius * (1.0 + around.virtual))
+        kept = trust * clip(distances, radius * (1 + WIDENING / len(trust)) * (1 + around.virtual))
         shares = around.weights * kept
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
-
-
-def _median(values: Array, weights: Array) -> float:
-    """The weighted median. A tie between two values goes to the upper one."""
-    order = values.argsort()
-    below = weights[order].cumsum()
-    return float(values[order[below.searchsorted(below[-1] * (0.5 + 1e-9))]])

@@ -27,6 +27,8 @@ class Neighbour(NamedTuple):
     half: Tensor
     weight: float
     virtual: bool = False
+    outside: float = 0.0
+    """The share of its edges that lead to nodes that are not this node's neighbours too."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Geometry:
     """(k,)"""
     virtual: NDArray[np.bool_]
     """(k,): which are virtual agents."""
+    outside: Array
+    """(k,): as in Neighbour."""
     gram: Array
     """(k, k): ⟨u_j, u_k⟩."""
     distances: Array
@@ -50,10 +54,19 @@ class Geometry:
     @classmethod
     def of(cls, neighbours: Sequence[Neighbour], gram: Array, has_step: bool) -> "Geometry":
         """`gram` is (k + 1, k + 1): the neighbours' offsets, then x − h."""
-        names, _, weights, virtual = zip(*neighbours, strict=True)
+        names, _, weights, virtual, outside = zip(*neighbours, strict=True)
         lengths = np.sqrt(gram.diagonal())
         step = float(lengths[-1]) if has_step else None
-        return cls(list(names), np.array(weights), np.array(virtual), gram[:-1, :-1], lengths[:-1], step, gram[-1, :-1])
+        return cls(
+            list(names),
+            np.array(weights),
+            np.array(virtual),
+            np.array(outside),
+            gram[:-1, :-1],
+            lengths[:-1],
+            step,
+            gram[-1, :-1],
+        )
 
     def with_node(self) -> tuple[Array, Array]:
         """The Gram matrix and the weights of k + 1 points: the neighbours, then the node itself at zero."""
@@ -141,3 +154,10 @@ def squared_distances(gram: Array) -> Array:
     """Between every two points."""
     squares: Array = np.abs(gram.diagonal() + gram.diagonal()[:, None] - 2 * gram)
     return squares
+
+
+def weighted_median(values: Array, weights: Array) -> float:
+    """A tie between two values goes to the upper one."""
+    order = values.argsort()
+    below = weights[order].cumsum()
+    return float(values[order[below.searchsorted(below[-1] * (0.5 + 1e-9))]])

@@ -20,7 +20,7 @@ MAX_SHARE = 0.02
 class Folder:
     def __init__(self, path: Path, trainer: Trainer, record: Callable[[Event], None]) -> None:
         run = trainer.run
-        owner = {"name": run.name, "seed": run.seed, "layout": trainer.learner.flat.layout(), "node": trainer.node.name}
+        owner = {"name": run.name, "seed": run.seed, "layout": trainer.learner.layout(), "node": trainer.node.name}
         self.path = path
         self._trainer, self._record = trainer, record
         self._checkpoints = Store(path / "checkpoints", owner, kept=2)

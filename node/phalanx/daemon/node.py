@@ -54,7 +54,7 @@ class Node:
             task = self._hooks.task(tasks.build(run, self.name))
             learner = algorithms.create(task, run.training, (run.seed, index), run.privacy)
             torch.manual_seed(run.seed << 16 | index)  # The same model everywhere, but each node's own dropout.
-        hello = handshake.hello(run, graph, identity, learner.flat)
+        hello = handshake.hello(run, graph, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, self.record)
         self._folder = Folder(folder, self.trainer, self.record) if folder else None
         saved = self._folder.resume() if self._folder else None

@@ -5,12 +5,16 @@ import ctypes
 import gc
 import platform
 import signal
+from pathlib import Path
 
 import uvloop
 
+from phalanx import presence
 from phalanx.daemon.node import Node
+from phalanx.protocol.messages import Goodbye
 from phalanx.results import Result
 
+LOOK_SECONDS = 0.5
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 
 
@@ -22,7 +26,7 @@ def tune_allocator() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def serve(node: Node, listen: str | None) -> Result:
+def serve(node: Node, listen: str | None, folder: Path) -> Result:
     """Run `node` to its end. SIGTERM or Ctrl-C makes it save and stop; a second one ends it at once."""
 
     async def main() -> Result:
@@ -36,6 +40,13 @@ def serve(node: Node, listen: str | None) -> Result:
         for number in (signal.SIGTERM, signal.SIGINT):
             if signal.getsignal(number) is not signal.SIG_IGN:
                 loop.add_signal_handler(number, stop, number)
+
+        def look_around() -> None:
+            if presence.has_left(folder):
+                node.exchange.stop(Goodbye.LEAVING)
+            loop.call_later(LOOK_SECONDS, look_around)
+
+        loop.call_later(LOOK_SECONDS, look_around)
         return await node.run(listen)
 
     gc.freeze()  # A full collection over torch's own objects would stall a round.

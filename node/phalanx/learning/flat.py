@@ -1,7 +1,5 @@
 """A model as one float32 vector."""
 
-import hashlib
-
 import torch
 from torch import Tensor, nn
 
@@ -64,8 +62,8 @@ class FlatModel:
             view.copy_(parameter)
 
     def layout(self) -> str:
-        """A digest of the names and shapes of what the vector holds, in order."""
-        return hashlib.sha256(repr(list(self._shapes.items())).encode()).hexdigest()
+        """The names and shapes of what the vector holds, in order."""
+        return repr(list(self._shapes.items()))
 
     def fingerprint(self) -> list[float]:
         """A few sums that tell initial models apart.

@@ -1,5 +1,6 @@
 """The local half of a round. An algorithm is a subclass that says how to descend, and perhaps how to mix."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -71,6 +72,10 @@ class Learner(ABC):
         """Take no step."""
         self.half.copy_(self.model)
         self.before.copy_(self.x)
+
+    def layout(self) -> str:
+        """A digest of what the vector's values stand for. Only nodes that agree on it may mix."""
+        return hashlib.sha256((self.flat.layout() + self.task.about.get("meaning", "")).encode()).hexdigest()
 
     def forget_momentum(self) -> None:
         self.momentum.zero_()

@@ -44,7 +44,7 @@ class Task:
     input_range: tuple[float, float] | None = None
     """The least and greatest value that an input can take. It helps fill-in."""
     about: Mapping[str, str] = field(default_factory=dict)
-    """Notes to store in the header of the final model's file."""
+    """Notes to store in the header of the final model's file. Nodes whose "meaning" differs do not mix."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

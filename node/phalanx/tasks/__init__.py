@@ -25,6 +25,11 @@ def build(run: Run, name: str) -> Task:
         function = plugins.find("task.name", run.task.name)
         _seed(run.seed)
         return _call(function, node, run.task.options)
+    if run.task.name == "csv":
+        from phalanx.tasks import spreadsheet  # Other tasks need not load the table library.
+
+        _seed(run.seed)
+        return spreadsheet.build(run, node)
     data = _load(run)
     rows = partitions.split(data.labels.numpy(), node.count, run.task, run.seed)[node.index]
     _seed(run.seed)
@@ -41,7 +46,8 @@ def preload(run: Run) -> None:
     if ":" in run.task.name:
         plugins.find("task.name", run.task.name)
     else:
-        build(run, run.members[0])
+        for name in run.honest if "{name}" in str(run.task.data) else run.honest[:1]:
+            build(run, name)
 
 
 def _call(function: Callable[..., object], node: NodeInfo, options: dict[str, Any]) -> Task:
@@ -58,7 +64,7 @@ def _call(function: Callable[..., object], node: NodeInfo, options: dict[str, An
 def _load(run: Run) -> datasets.Labelled:
     name = run.task.name
     if name not in datasets.NAMES:
-        raise unknown("task.name", name, [*datasets.NAMES, "file.py:function"])
+        raise unknown("task.name", name, [*datasets.NAMES, "csv", "file.py:function"])
     if run.task.options:
         raise PhalanxError(f"task.options go to your own function, and {name} takes none")
     return datasets.load(name, run.task.data, run.seed)

@@ -4,7 +4,7 @@ import hashlib
 import math
 
 from phalanx.config import Run
-from phalanx.learning.flat import FlatModel
+from phalanx.learning.learner import Learner
 from phalanx.topology import Topology
 from phalanx.transport.identity import Identity
 from phalanx.v1 import peer_pb2 as pb
@@ -12,14 +12,14 @@ from phalanx.v1 import peer_pb2 as pb
 PROTOCOL = 1
 
 
-def hello(run: Run, topology: Topology, identity: Identity, initial: FlatModel) -> pb.Hello:
+def hello(run: Run, topology: Topology, identity: Identity, initial: Learner) -> pb.Hello:
     members = [(name, identity.certificates[name], topology.neighbours[name]) for name in run.members]
     return pb.Hello(
         protocol=PROTOCOL,
         run=run.name,
         seed=run.seed,
         layout=initial.layout(),
-        initial_model=initial.fingerprint(),
+        initial_model=initial.flat.fingerprint(),
         revision=run.revision,
         refuses_fill_in=any(peer.name == identity.name and not peer.fill_in for peer in run.peers),
         membership=hashlib.sha256(repr(members).encode()).hexdigest(),
@@ -35,7 +35,7 @@ def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
     if theirs.seed != ours.seed:
         return f"its seed is {theirs.seed}, and ours is {ours.seed}"
     if theirs.layout != ours.layout:
-        return "it has a different model: the layout (names and shapes of the parameters) differs"
+        return "it has a different model: the layout (names and shapes of the parameters, or the CSV schema) differs"
     if len(theirs.initial_model) != len(ours.initial_model) or not all(
         math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3)
         for one, other in zip(ours.initial_model, theirs.initial_model, strict=True)

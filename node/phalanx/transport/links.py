@@ -165,7 +165,7 @@ class Links:
 
     async def _serve_knock(self, theirs: pb.Hello | None, context: Context) -> pb.Hello:
         member = await self._caller(context)
-        if theirs and self._agree(member, theirs) and not self._closing:
+        if theirs and not theirs.probe and self._agree(member, theirs) and not self._closing:
             self.want(member)
             if member in self._knocked:
                 self._knocked[member].set()
@@ -235,9 +235,9 @@ class Links:
                     self._listener.link_closed(member, reason)
 
 
-async def knock(channel: grpc.aio.Channel, hello: pb.Hello) -> pb.Hello:
+async def knock(channel: grpc.aio.Channel, hello: pb.Hello, seconds: float = HANDSHAKE_SECONDS) -> pb.Hello:
     """Trade hellos without opening a link. Raises AioRpcError or Violation."""
     call: Any = channel.unary_unary(f"/{channels.SERVICE}/Knock", pb.Hello.SerializeToString, pb.Hello.FromString)
-    if not isinstance(theirs := await call(hello, timeout=HANDSHAKE_SECONDS), pb.Hello):
+    if not isinstance(theirs := await call(hello, timeout=seconds), pb.Hello):
         raise Violation("its answer was not a hello")
     return theirs

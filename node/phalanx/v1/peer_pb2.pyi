@@ -84,6 +84,7 @@ class Hello(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     MEMBERSHIP_FIELD_NUMBER: _builtins.int
     REFUSES_FILL_IN_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -95,6 +96,8 @@ class Hello(_message.Message):
     """A digest of names, certificates and edges, compared within a revision."""
     refuses_fill_in: _builtins.bool
     """Not compared. It asks for no agent, and that no history of it be kept."""
+    probe: _builtins.bool
+    """The knock is from `phalanx check`, and must change nothing."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Sums over 16 equal parts of the initial vector, then over frozen parameters."""
@@ -110,10 +113,11 @@ class Hello(_message.Message):
         revision: _builtins.int = ...,
         membership: _builtins.str = ...,
         refuses_fill_in: _builtins.bool = ...,
+        probe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "run", b"run", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "probe", b"probe", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "run", b"run", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""`phalanx reproduce`: the experiments of the two papers, in the simulator."""

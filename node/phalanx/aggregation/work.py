@@ -1,0 +1,69 @@
+"""Step 2 of `rtc+`: doubting a neighbour by the work that it has done on the model.
+
+A neighbour's work is Σ ⟨its step, the model's move⟩ over the rounds. An honest step is a gradient, so that sum
+is the fall in the neighbour's loss, times the learning rate: positive, limited, and much like everyone else's.
+A liar that holds training back does negative work, and one that overpowers it does more than any loss could
+account for. Either way it stands out, however ordinary each single message looks.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from phalanx.aggregation.rule import TINY, Geometry, weighted_median
+from phalanx.aggregation.vectors import Array
+
+TOLERANCE = 1.5
+"""How far from the median a neighbour's work may be, in yardsticks."""
+OUTSIDE_TOLERANCE = 6.0
+"""More, below the median, for a neighbour that its other neighbours may be holding back."""
+SURPLUS_DECAY, DEFICIT_DECAY = 0.98, 0.999
+"""A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
+PATH_DECAY, PATH_SHARE = 0.97, 0.1
+NODE = ""
+
+
+class WorkBooks:
+    """One round's view of the accounts, which live in the rule's `memory`. The node has the last account."""
+
+    def __init__(self, memory: dict[str, Any], around: Geometry) -> None:
+        self._memory, self._around = memory, around
+        # An agent does not answer for the peer that it replaces, nor that peer for it.
+        self._names = [
+            name + "*" * virtual for name, virtual in zip(around.names, around.virtual.tolist(), strict=True)
+        ]
+        self._names.append(NODE)
+        self._accounts: dict[str, tuple[float, float]] = memory.setdefault("work", {})
+        self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
+        self._weights = np.concatenate((around.weights, (around.weights.max(),)))
+
+    def trust(self) -> Array:
+        """(k,): 1 within the tolerance, and falling with the fourth power beyond it."""
+        masses = self._weights * self._last_trust
+        excess = self._excess - weighted_median(self._excess, masses)
+        yardstick = max(
+            self._memory.get("progress", TINY),  # How far the node's own loss has fallen, at best.
+            2 * weighted_median(np.abs(excess), masses),  # Most of the weight is always within it.
+            PATH_SHARE * self._memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
+        )
+        tolerance = yardstick * (TOLERANCE + OUTSIDE_TOLERANCE * self._around.outside * (excess[:-1] < 0))
+        trust: Array = (tolerance / np.maximum(tolerance, np.abs(excess[:-1]))) ** 4
+        return trust + TINY
+
+    def enter(self, shares: Array, shrink: Array, trust: Array) -> None:
+        """Book the round in which the model moves to h + Σ share_j u_j. Each u_j counts at its bounded length."""
+        around, memory = self._around, self._memory
+        if not around.step:
+            return
+        own = float(around.step**2 - around.pull @ shares)  # ⟨h − x, Δx⟩
+        along = around.gram @ shares - around.pull  # ⟨u_j, Δx⟩: what neighbour j does beyond that
+        work, trust = np.concatenate((shrink * along, (0.0,))), np.concatenate((trust, (1.0,)))
+        masses = self._weights * trust
+        excess = np.where(self._excess > 0, SURPLUS_DECAY, DEFICIT_DECAY) * self._excess
+        excess += work - work @ masses / masses.sum()
+        self._accounts.update(zip(self._names, zip(excess.tolist(), trust.tolist(), strict=True), strict=True))
+        memory["own"] = memory.get("own", 0.0) + own
+        memory["progress"] = max(memory.get("progress", TINY), memory["own"])
+        moved = math.sqrt(abs(shares @ along + own)) * weighted_median(around.distances * shrink, masses[:-1])
+        memory["path"] = PATH_DECAY * memory.get("path", 0.0) + moved

@@ -1,0 +1,1 @@
+"""The `csv` task: from a spreadsheet as people save it to tensors that every site encodes alike."""

@@ -1,0 +1,95 @@
+"""The `csv` task."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from phalanx.config import Run, Schema
+from phalanx.errors import PhalanxError
+from phalanx.learning.task import NodeInfo, Task
+from phalanx.tables import schema as schemas
+from phalanx.tables import sheet as sheets
+from phalanx.tasks import models, partitions
+
+OWN_FILE = "{name}"
+
+
+@dataclass(frozen=True)
+class Table:
+    schema: Schema
+    meaning: str
+    inputs: Tensor
+    targets: Tensor
+
+
+_TABLES: dict[tuple[Path, str], Table] = {}
+"""Each file is read once. Forked nodes find theirs here: they lack the table library's threads."""
+
+
+def build(run: Run, node: NodeInfo) -> Task:
+    table = load(run, run.honest[node.index])
+    targets = table.targets
+    # Numbers are stratified and partitioned by their tenth of the range of ranks.
+    strata = (
+        targets.numpy()
+        if targets.ndim == 1
+        else targets[:, 0].argsort(stable=True).argsort().numpy() * 10 // len(targets)
+    )
+    held_out = _fifth(strata, run.seed)
+    train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+    if not _own_file(run):
+        train = train[partitions.split(strata[train], node.count, run.task, run.seed)[node.index]]
+    scale = table.schema.label.scale
+    return Task(
+        model=model(run.task.model, table.schema),
+        train=TensorDataset(table.inputs[train], targets[train]),
+        test=TensorDataset(table.inputs[test], targets[test]) if len(test) else None,
+        loss=nn.functional.cross_entropy if targets.ndim == 1 else nn.functional.mse_loss,
+        metrics={}
+        if targets.ndim == 1
+        else {
+            "rmse": lambda outputs, truth: scale * (outputs - truth).square().mean().sqrt(),
+            "r2": lambda outputs, truth: 1 - (outputs - truth).square().mean() / truth.var(correction=0),
+        },
+        about={"schema": table.schema.model_dump_json(), "model": run.task.model, "meaning": table.meaning},
+    )
+
+
+def model(kind: str, schema: Schema) -> nn.Module:
+    return models.MODELS[kind]((schemas.width(schema),), len(schema.label.categories or [None]))
+
+
+def load(run: Run, name: str) -> Table:
+    task = run.task
+    if not task.data or not task.label:
+        raise PhalanxError("the csv task needs task.data, the file, and task.label, the column to predict")
+    if _own_file(run) and not task.table:
+        raise PhalanxError(
+            "sites with files of their own must agree on a [task.schema]; `phalanx init --csv` drafts one"
+        )
+    path = Path(str(task.data).replace(OWN_FILE, name))
+    if (key := (path, repr((task, path.exists() and path.stat().st_mtime_ns)))) not in _TABLES:
+        sheet = sheets.read(path, [task.label, *(task.table.columns if task.table else ())])
+        schema = task.table or schemas.infer(sheet, task)
+        if sheets.fold(task.label) in map(sheets.fold, schema.columns):
+            raise PhalanxError(f"task.schema.columns must not include the label, {task.label!r}")
+        targets = schemas.targets(sheet, task.label, schema.label, task.decimal)
+        _TABLES[key] = Table(schema, schemas.canonical(schema), schemas.features(sheet, schema, task.decimal), targets)
+    return _TABLES[key]
+
+
+def _own_file(run: Run) -> bool:
+    return run.on_site or OWN_FILE in str(run.task.data)
+
+
+def _fifth(strata: partitions.Rows, seed: int) -> np.typing.NDArray[np.bool_]:
+    """Every fifth row of each stratum, in a seeded order."""
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    ordered = shuffled[strata[shuffled].argsort(kind="stable")]
+    rank = np.arange(len(strata)) - strata[ordered].searchsorted(strata[ordered])
+    held_out = np.zeros(len(strata), dtype=np.bool_)
+    held_out[ordered[rank % 5 == 2]] = True
+    return held_out
