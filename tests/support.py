@@ -5,13 +5,16 @@ import json
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 from phalanx import site
+from phalanx.config import Run
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
 from phalanx.transport import identity
 from phalanx_cluster.processes import reserve_port
+from phalanx_cluster.simulator.runner import simulate
 
 PHALANX = [str(Path(sys.executable).with_name("phalanx"))]
 TASKS = Path(__file__).with_name("user_tasks.py")
@@ -114,3 +117,10 @@ class Sites:
             child.stdout.close()
         for holder in self._holders.values():
             holder.close()
+
+
+def simulated(text="", **document):
+    """The summary of a run in the simulator. Keyword arguments replace whole sections of `text`."""
+    document = tomllib.loads(text) | document
+    document["training"] = {"evaluate_every": 10**6} | document.get("training", {})
+    return simulate(Run.model_validate(document)).summary()

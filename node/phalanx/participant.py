@@ -32,6 +32,8 @@ class Participant:
         """From this round on it only mixes."""
         self.say: dict[str, float] = {}
         """A running mean of how much of each neighbour's say the rule has kept."""
+        self.present: set[str] = set()
+        """The real neighbours that it trusted in its last mix."""
         self.distrusted: set[str] = set()
         self.unsound: set[str | None] = set()
         """Who has had a non-finite model. None is this participant."""
@@ -95,6 +97,7 @@ class Participant:
                 learner.model[span] = buffers.mix(own, [halves[each][span] for each in heard], shares, liars)
 
     def _keep_score(self, round: int, verdicts: Verdicts, virtual: Container[str]) -> None:
+        self.present = {name for name in verdicts if name not in virtual and name not in self.distrusted}
         for name, kept in verdicts.items():
             if kept is None:
                 self._note_unsound(round, name, "its model is not finite, so it is left out")

@@ -35,9 +35,9 @@ class Topology:
         return max(hops.values())
 
     def outside(self, node: str, neighbour: str) -> float:
-        """The share of `neighbour`'s edges that lead beyond `node` and its own neighbours."""
-        theirs = self.neighbours[neighbour]
-        return len(set(theirs) - {node, *self.neighbours[node]}) / len(theirs)
+        """The share of the two closed neighbourhoods that they do not have in common: 0 in a complete graph."""
+        ours, theirs = ({name, *self.neighbours[name]} for name in (node, neighbour))
+        return len(ours ^ theirs) / len(ours | theirs)
 
     def mixing_rounds(self) -> int:
         """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100."""

@@ -1,11 +1,8 @@
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import phalanx
-from phalanx.config import Run
-from phalanx_cluster.simulator.runner import simulate
 
 floats = st.floats(width=32)
 
@@ -40,48 +37,3 @@ def test_two_huge_liars_against_a_budget_of_one_do_not_set_the_radius():
     arguments = steps[0], steps[1:], torch.full((5,), 1 / 6)
     assert phalanx.aggregate(*arguments, "rtc", 1 / 6).norm() > 1e4
     assert phalanx.aggregate(*arguments, "rtc+", 1 / 6, before=torch.zeros(6)).norm() < 5
-
-
-def accuracy(nodes, rule="rtc+", rounds=200, task=None, **sections):
-    document = {
-        "rounds": rounds,
-        "task": task or {"partition": "sorted"},
-        "network": {"nodes": nodes} | sections.pop("network", {}),
-        "training": {"lr": 0.3, "mixing_rounds": 0, "evaluate_every": rounds},
-        "aggregation": {"rule": rule},
-    }
-    summary = simulate(Run.model_validate(document | sections)).summary()
-    return summary["accuracy"]["mean"], {event["peer"] for event in summary["events"] if event["kind"] == "distrusted"}
-
-
-@pytest.mark.parametrize(
-    ("nodes", "options"),
-    [
-        (3, {}),
-        (3, {"task": {"name": "iris", "partition": "sorted"}}),
-        (4, {"task": {"partition": "dirichlet", "alpha": 0.1}}),
-        (8, {"network": {"topology": "regular"}}),
-        (6, {"network": {"topology": "star"}}),
-    ],
-)
-def test_with_no_liar_it_costs_little_and_distrusts_nobody(nodes, options):
-    robust, distrusted = accuracy(nodes, **options)
-    assert robust > accuracy(nodes, "mean", **options)[0] - 0.02
-    assert not distrusted
-
-
-@pytest.mark.parametrize("partition", ["iid", "sorted"])
-@pytest.mark.parametrize(
-    "attack",
-    [
-        {"kind": "anchor"},
-        {"kind": "ascent", "strength": 3},
-        {"kind": "centred-ascent", "noise": 0.5},
-        {"kind": "adaptive"},
-    ],
-    ids=lambda attack: attack["kind"],
-)
-def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
-    score, distrusted = accuracy(4, task={"partition": partition}, attack=attack)
-    assert score > 0.88
-    assert distrusted == {"node-3"}

@@ -174,6 +174,7 @@ class World:
         steward, lost = self.seats[host].steward, self.seats[peer].steward
         assert steward and lost
         if host in self._liars:
+            self._record(host, Event(round, "agent-started", peer, "by an attacker"))
             return self._seat(peer, host, self.seats[host].participant.learner)  # The attack speaks for it.
         try:
             if not self._may_fill_in(host, peer):

@@ -18,8 +18,7 @@ LEAST_STEPS_AWAY = 5.0
 STEPS_PER_EDGE = 1.5
 """Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
 WIDENING = 8.0
-"""The radius is 1 + WIDENING / k median distances. Among a few sites that happen to agree, the median is near
-zero, and a tight radius would shut out the one that does not."""
+"""The radius is 1 + WIDENING / k median distances: the fewer the sites, the less their median says."""
 
 
 class Cloud:
@@ -60,15 +59,12 @@ class RemoveThenClipPlus(Rule):
         """Step 1. The factors that cut each offset to a length that no liar can choose."""
         bound = math.inf
         if around.step is not None:
-            self.memory["step"] = max(around.step, STEP_DECAY * self.memory.get("step", 0.0))
-            bound = self.memory["step"] * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
+            stride = self.memory["step"] = max(around.step, STEP_DECAY * self.memory.get("step", 0.0))
+            bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
         if self.delta_max:
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
             left = distances[remaining(distances, weights, self.delta_max)]
-            if len(left):
-                bound = min(bound, 2 * left.max())
-            elif around.step is None:
-                bound = 0.0  # Every neighbour may be a liar, and nothing else gives a scale.
+            bound = min(bound, max(2 * left.max(initial=0.0), self._room(around)))
         return clip(around.distances, bound)
 
     def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array) -> Array:
@@ -92,16 +88,15 @@ class RemoveThenClipPlus(Rule):
         votes = masses.copy()
         votes[farthest_first] = np.minimum(ranked, np.maximum(0.0, ranked.cumsum() - budget))
         distances = cloud.centred(votes)[1]
-        if votes[:-1].sum() > 1e-9:
-            radius = weighted_median(distances, masses)
-        else:
-            nearest = distances[:-1][~around.virtual].min(initial=math.inf)
-            radius = float(min(nearest, max(self.memory.get("radius", 0.0), 3 * (around.step or 0.0))))
-        self.memory["radius"] = radius
+        radius = max((1 + WIDENING / len(weights)) * weighted_median(distances, masses), self._room(around))
         return votes[:-1] / votes.sum(), distances[:-1], radius
 
     def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
         """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
-        kept = trust * clip(distances, radius * (1 + WIDENING / len(trust)) * (1 + around.virtual))
+        kept = trust * clip(distances, radius * (1.0 + around.virtual))
         shares = around.weights * kept
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
+
+    def _room(self, around: Geometry) -> float:
+        """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""
+        return float(WIDENING / len(around.names) * self.memory.get("step", 0.0))

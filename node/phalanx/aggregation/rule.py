@@ -28,7 +28,7 @@ class Neighbour(NamedTuple):
     weight: float
     virtual: bool = False
     outside: float = 0.0
-    """The share of its edges that lead to nodes that are not this node's neighbours too."""
+    """How much its neighbourhood differs from this node's, from 0 to 1."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Evidence:
     learner: Learner
     """The agent's own, so that synthesis can run its module while the host trains."""
     traces: list[Trace]
+    survivors: list[Tensor]
+    """The gradients, at the first trace's model, of the host's neighbours that are still there."""
     rows: Batch
     """A sample of the host's data."""
     twins: bool

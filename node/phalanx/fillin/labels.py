@@ -9,35 +9,41 @@ PROBE_ROWS = 64
 LEAST_SHARE = 0.2
 """As a share of the largest class. Smaller ones are mostly sampling noise."""
 LEAST_NEWS = 0.2
-"""The share of the peer's data that must be in classes of which it held three times as much as the host."""
+"""The share of the peer's data that must be in classes of which it held three times as much as any survivor."""
 
 
 def label_shares(evidence: Evidence, classes: int) -> Tensor:
-    """(classes,) shares that sum to 1. Raises Unfit if the peer knew nothing that the host does not."""
-    shares: Tensor
+    """(classes,) shares that sum to 1. Raises Unfit if the peer knew nothing that the survivors do not."""
     flat, trace, inputs = evidence.learner.flat, evidence.traces[0], evidence.inputs[:PROBE_ROWS]
     outputs = [index for index, each in enumerate(flat.parameters) if each.shape[:1] == (classes,)]
-    last = outputs[-1] if outputs else -1
 
     def output_part(gradient: Tensor) -> Tensor:
-        return flat.split(gradient)[last].flatten().cpu()
+        return flat.split(gradient)[outputs[-1] if outputs else -1].flatten().cpu()
 
     # What the output layer's gradient would be if every row had one label. For a bias that is p̄ − e_c.
     labels = evidence.targets.new_ones(len(inputs))
     pure = torch.stack([output_part(evidence.gradient(trace.model, inputs, labels * c)) for c in range(classes)])
     contrasts = pure - pure.mean(dim=0)
-    if trace.exact:
-        own_gradient = evidence.gradient(trace.model, evidence.inputs, evidence.targets)
-        scale = float(own_gradient.norm()) / trace.own_length if trace.own_length else 1.0
-        excess = scale * output_part(trace.gradient) - pure.mean(dim=0)
-        shares = torch.linalg.pinv(contrasts.T, rtol=1e-4) @ excess + 1 / classes
-    else:
-        shares = contrasts @ output_part(torch.stack([each.rounds * each.gradient for each in evidence.traces]).sum(0))
-    shares = shares * (shares >= LEAST_SHARE * shares.max())
-    if not shares.sum() > 0:
-        raise Unfit("its labels cannot be told from its gradients")
-    shares /= shares.sum()
+    unmix = torch.linalg.pinv(contrasts.T, rtol=1e-4)
+    scale = 1.0
+    if trace.own_length:
+        scale = float(evidence.gradient(trace.model, evidence.inputs, evidence.targets).norm()) / trace.own_length
+
+    def read(gradient: Tensor) -> Tensor:
+        part = output_part(gradient)
+        push = contrasts @ part
+        shares: Tensor = unmix @ (scale * part - pure.mean(dim=0)) + 1 / classes if trace.exact else push
+        # p̄ is the host's, not the sender's, so only a class whose output was pushed up is surely there.
+        shares = (shares * (push > 0) * (shares >= LEAST_SHARE * shares.max())).nan_to_num().relu()
+        return shares / shares.sum().clamp_min(1e-30)
+
+    shares = read(
+        trace.gradient
+        if trace.exact
+        else sum((each.rounds * each.gradient for each in evidence.traces[1:]), trace.gradient)
+    )
     own = torch.bincount(evidence.targets.cpu().long(), minlength=classes) / len(evidence.targets)
-    if (shares - 3 * own).relu().sum() < LEAST_NEWS:
-        raise Unfit("it held no class that its host lacks")
+    known = torch.stack([own, *map(read, evidence.survivors)]).amax(dim=0)
+    if (shares - 3 * known).relu().sum() < LEAST_NEWS:
+        raise Unfit("it held no class that the survivors lack")
     return shares.to(inputs.device)

@@ -12,8 +12,8 @@ from phalanx.fillin.evidence import Evidence
 
 ROWS = 64
 STEPS = 100
-RATE = {"ibe": 0.05, "dlg": 0.05, "cpl": 0.05}
-"""Adam's step, as a share of the input range."""
+RATE = {"ibe": 0.2, "dlg": 0.01, "cpl": 0.01}
+"""Adam's step, as a share of the input range. Each is the best of 0.01, 0.05 and 0.2."""
 PRIOR = 1.0
 OUTPUT_TERM = 1.0
 

@@ -106,12 +106,12 @@ class Steward:
             )
             for each in self.memory.about(peer)
         ]
-        closed = [{name, *self._graph.neighbours[name]} for name in (peer, self._node.name)]
         learner = (Still if self._method == "last" else algorithms.create)(task, run.training, seed)
         generator = torch.Generator().manual_seed(hash(seed))
-        evidence = Evidence(
-            learner, traces, host.sample(SAMPLE_ROWS), closed[0] == closed[1], self._wills.get(peer), generator
-        )
+        first = next(iter(self.memory.about(peer)), None)
+        survivors = [each for name, each in first.gradients.items() if name in self._node.present] if first else []
+        rows, twins = host.sample(SAMPLE_ROWS), not self._graph.outside(self._node.name, peer)
+        evidence = Evidence(learner, traces, survivors, rows, twins, self._wills.get(peer), generator)
         return lambda: self._synthesise(evidence)
 
     def _synthesise(self, evidence: Evidence) -> Learner:

@@ -111,9 +111,11 @@ def _parse(path: Path, text: str, separator: str, skipped: int, width: int) -> p
         list(islice(records, skipped))
         while block := list(islice(records, 1 + 100_000 // width)):
             for row in block:
+                if row and row[-1].endswith("\n") and separator in row[-1]:
+                    raise csv.Error(f"the cell {row[-1][:30]!r} runs on to the end of the file")
                 row[width:] = [*[""] * (width - len(row)), "".join(row[width:])]
             part = pl.DataFrame(list(zip(*block, strict=True)), schema, orient="col")
             parts.append(part.select(pl.all().str.strip_chars()))
     except csv.Error as error:
-        raise PhalanxError(f"{path}, line {records.line_num}: {error}; is a quote left open?") from None
+        raise PhalanxError(f"{path}: {error}; is a quote left open?") from None
     return pl.concat(parts, rechunk=True)

@@ -1,0 +1,53 @@
+"""`rtc+` over whole runs."""
+
+import pytest
+
+from phalanx.config import Run
+from phalanx_cluster.simulator.runner import simulate
+from tests.support import TASKS
+
+
+def accuracy(nodes, rule="rtc+", rounds=200, task=None, **sections):
+    document = {
+        "rounds": rounds,
+        "task": task or {"partition": "sorted"},
+        "network": {"nodes": nodes} | sections.pop("network", {}),
+        "training": {"lr": 0.3, "mixing_rounds": 0, "evaluate_every": rounds},
+        "aggregation": {"rule": rule},
+    }
+    summary = simulate(Run.model_validate(document | sections)).summary()
+    return summary["accuracy"]["mean"], {event["peer"] for event in summary["events"] if event["kind"] == "distrusted"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options"),
+    [
+        (3, {}),
+        (3, {"task": {"name": "iris", "partition": "sorted"}}),
+        (4, {"task": {"partition": "dirichlet", "alpha": 0.1}}),
+        (3, {"task": {"name": f"{TASKS}:twins"}}),
+        (8, {"network": {"topology": "regular"}}),
+        (6, {"network": {"topology": "star"}}),
+    ],
+)
+def test_with_no_liar_it_costs_little_and_distrusts_nobody(nodes, options):
+    robust, distrusted = accuracy(nodes, **options)
+    assert robust > accuracy(nodes, "mean", **options)[0] - 0.02
+    assert not distrusted
+
+
+@pytest.mark.parametrize("partition", ["iid", "sorted"])
+@pytest.mark.parametrize(
+    "attack",
+    [
+        {"kind": "anchor"},
+        {"kind": "ascent", "strength": 3},
+        {"kind": "centred-ascent", "noise": 0.5},
+        {"kind": "adaptive"},
+    ],
+    ids=lambda attack: attack["kind"],
+)
+def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
+    score, distrusted = accuracy(4, task={"partition": partition}, attack=attack)
+    assert score > 0.88
+    assert distrusted == {"node-3"} or (partition == "iid" and not distrusted)  # There, clipping alone is enough.

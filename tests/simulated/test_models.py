@@ -1,0 +1,111 @@
+"""Models and data of the kinds that users bring."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
+
+from phalanx import PhalanxError, tasks
+from phalanx.aggregation import buffers
+from phalanx.config import Privacy, Run, Training
+from phalanx.learning import algorithms
+from phalanx.learning.evaluation import evaluate
+from phalanx.privacy import BLOCK, Ledger
+from tests.support import TASKS, cluster, simulated
+from tests.user_tasks import Tied
+
+
+def learner_of(function, privacy=None, **options):
+    run = Run.model_validate({"task": {"name": f"{TASKS}:{function}", "options": options}})
+    return algorithms.create(tasks.build(run, "node-0"), Training(), [0], privacy)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"form": "dict"},
+        {"form": "loader"},
+        {"form": "stream"},
+        {"dtype": "bfloat16"},
+        {"dtype": "float16"},
+        {"dtype": "float64"},
+        {"adam": True},
+        {"adam": True, "dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_each_kind_of_task_learns_the_other_sites_classes(options):
+    task = {"name": f"{TASKS}:corners", "options": options}
+    summary = simulated(rounds=60, network={"nodes": 3}, task=task, training={"local_steps": 2, "compare_alone": True})
+    node = summary["nodes"]["node-0"]
+    assert min(node["recall"].values()) > 0.85 > 0.5 > node["alone"]["accuracy"]
+    assert node["metrics"]["errors"] == round(300 * (1 - node["accuracy"]))
+
+
+def test_tied_weights_travel_once_frozen_ones_not_at_all_and_integer_buffers_stay_local(tmp_path):
+    assert len(learner_of("tokens").model) == 5 * 8 + 3 + 1
+    summary = cluster(tmp_path, f'rounds = 40\ntask.name = "{TASKS}:tokens"\nattack.kind = "huge"\n')
+    model = Tied()
+    model.load_state_dict(load_file(tmp_path / "out" / "node-0" / "model.safetensors"), strict=True)
+    assert model.output.weight is model.embedding.weight
+    assert (model.calls.item(), model.constant.item()) == (40, 2.0)
+    assert summary["accuracy"]["min"] >= 0.8
+
+
+@pytest.mark.parametrize("liars", [0, 1])
+@pytest.mark.parametrize("lie", [-1e30, 1e30, float("nan")])
+def test_a_hostile_variance_leaves_a_valid_one(lie, liars):
+    own = torch.tensor([1.0, 1e-6])
+    mixed = buffers.mix(own, [own * 1.2, torch.full((2,), lie)], [1 / 3, 1 / 3], liars)
+    assert ((own * 0.5 < mixed) & (mixed < own * (1.2 if liars else 1.5))).all()
+
+
+def test_an_optimisers_state_survives_a_restart():
+    first, second = learner_of("corners", adam=True), learner_of("corners", adam=True)
+    for round in range(5):
+        first.step(round)
+        first.model.copy_(first.half)
+    tensors, values = first.state()
+    second.restore({name: tensor.clone() for name, tensor in tensors.items()}, json.loads(json.dumps(values)))
+    first.step(5)
+    second.step(5)
+    assert torch.equal(first.half, second.half)
+
+
+def test_auroc_is_scikit_learns():
+    learner = learner_of("blobs")
+    inputs, labels = learner.task.test.tensors
+    expected = roc_auc_score(labels, learner.task.model(inputs).softmax(1)[:, 1].detach())
+    assert evaluate(learner).auroc == pytest.approx(expected, abs=1e-4)
+
+
+def test_dp_noise_does_not_come_from_the_seed_that_everyone_knows():
+    first, second = (learner_of("blobs", Privacy(noise_multiplier=100)) for _ in range(2))
+    first.step()
+    second.step()
+    # Step = lr · (1 − momentum) · noise / batch, and the clipped gradients are negligible beside it.
+    assert float((first.half - second.half).std()) == pytest.approx(0.1 * 0.1 * 100 / 32 * 2**0.5, rel=0.4)
+
+
+def test_epsilon_adds_up_across_restarts_and_a_crash_cannot_hide_steps(tmp_path):
+    def spend(steps, path, crash=False):
+        ledger = Ledger(learner_of("blobs", Privacy()), path)
+        for _ in range(steps):
+            ledger.spend()
+        return None if crash else ledger.close()
+
+    spend(100, tmp_path / "clean")
+    assert spend(100, tmp_path / "clean") == pytest.approx(spend(200, None))
+    spend(100, tmp_path / "crashed", crash=True)
+    assert spend(200, None) <= spend(100, tmp_path / "crashed") <= spend(201 + BLOCK, None)
+    (tmp_path / "clean").write_text("{")
+    with pytest.raises(PhalanxError, match="damaged"):
+        spend(1, tmp_path / "clean")
+
+
+def test_private_nodes_learn_and_report_epsilon(tmp_path):
+    summary = cluster(tmp_path, f'rounds = 100\ntraining.lr = 0.5\ntask.name = "{TASKS}:blobs"\n[privacy]\n')
+    assert summary["accuracy"]["min"] > 0.85
+    assert 5 < summary["nodes"]["node-0"]["epsilon"] < 15
