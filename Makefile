@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--python_out=$(1) --mypy_out=quiet:$(1) phalanx/v1/peer.proto
 
-.PHONY: install demo test lint stubs
+.PHONY: install demo test test-hosts lint reference stubs
 
 install: .venv/installed
 
@@ -18,14 +18,21 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-hosts: install  # Needs root, for network namespaces.
+	$(BIN)/pytest -o addopts=--import-mode=importlib -s tests/hosts
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python docs/make_reference.py | diff - docs/reference.md  # If this fails: make reference
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,"$$fresh") && \
 		diff -r -x __init__.py -x __pycache__ "$$fresh/phalanx/v1" node/phalanx/v1 || \
 		{ echo 'The stubs do not match peer.proto: run make stubs'; exit 1; }
+
+reference: install
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 stubs: install
 	$(call PROTOC,node)

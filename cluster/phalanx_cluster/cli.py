@@ -18,8 +18,10 @@ Out = Annotated[Path | None, typer.Option(help="The folder for results. Default:
 
 @app.command()
 def demo(out: Out = None) -> None:
-    """Train on bundled data with real nodes on this machine. Needs no download."""
-    cluster(Path(__file__).with_name("demo.toml"), out=out)
+    """Train with real nodes on this machine, through one liar and one death. Needs no download."""
+    run_file = Path(__file__).with_name("demo.toml")
+    cluster(run_file, out=(folder := out or _new_folder(run_file)))
+    report([folder])
 
 
 @app.command()
@@ -28,18 +30,22 @@ def cluster(
     overrides: Overrides = None,
     out: Out = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Place the nodes on this Ray cluster.")] = None,
 ) -> None:
-    """Run every node as a process on this machine."""
+    """Run every node as a process of its own, on this machine or on Ray."""
     from phalanx import runfile
 
     run = runfile.load(run_file, overrides or [])
     if resume and not out:
         raise PhalanxError("--resume needs the --out of the run to resume")
+    if resume and ray:
+        raise PhalanxError("--resume does not work with --ray, whose checkpoints last only as long as the run")
     folder = out or _new_folder(run_file)
 
     from phalanx_cluster import launcher
 
-    raise typer.Exit(launcher.launch(run, folder, resume))
+    if status := launcher.launch(run, folder, resume, ray):
+        raise typer.Exit(status)
 
 
 @app.command()
@@ -106,6 +112,20 @@ def reproduce(
     table = paper.reproduce(folder, data and data.resolve(), range(11, 12 if quick else 11 + seeds), quick)
     (folder / "table.md").write_text(table, encoding="utf-8")
     print(f"Test accuracy in percent.\n\n{table}\nThe table and plots are in {folder}")
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="FOLDER...", help="The runs to show, or to compare.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write. Default: report.html in the first folder.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page about a run."""
+    from phalanx_cluster.report import write
+
+    write(folders, out := out or folders[0] / "report.html")
+    print(f"The report is {out}")
 
 
 def _new_folder(run_file: Path) -> Path:

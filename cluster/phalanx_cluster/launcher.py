@@ -14,7 +14,7 @@ from phalanx.config import Run
 from phalanx.protocol.messages import Event
 from phalanx.results import Result
 from phalanx_cluster import attacks
-from phalanx_cluster.processes import LocalProcesses
+from phalanx_cluster.processes import LocalProcesses, Processes
 from phalanx_cluster.progress import Display
 from phalanx_cluster.record import Record, claim
 from phalanx_cluster.reports import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
@@ -26,7 +26,7 @@ IDLE_SECONDS = 2.0
 STOP_SECONDS = 30.0
 
 
-def launch(run: Run, folder: Path, resume: bool) -> int:
+def launch(run: Run, folder: Path, resume: bool, ray: str | None = None) -> int:
     """Run the cluster to its end, and return the exit status."""
     began = time.monotonic()
     torch.set_num_threads(1)
@@ -35,7 +35,10 @@ def launch(run: Run, folder: Path, resume: bool) -> int:
     attacks.find(run)
     tasks.preload(run)
     claim(folder, resume)
-    launcher = Launcher(run, LocalProcesses(run, folder), began)
+    if ray:
+        from phalanx_cluster.on_ray import RayProcesses
+
+    launcher = Launcher(run, RayProcesses(run, folder, ray) if ray else LocalProcesses(run, folder), began)
     launcher.supervise()
     launcher.record.write(folder)
     launcher.display.conclude(folder)
@@ -49,7 +52,7 @@ def launch(run: Run, folder: Path, resume: bool) -> int:
 
 
 class Launcher:
-    def __init__(self, run: Run, processes: LocalProcesses, began: float) -> None:
+    def __init__(self, run: Run, processes: Processes, began: float) -> None:
         self.record = Record(run)
         self.display = Display(self.record)
         self.failure: str | None = None
@@ -117,6 +120,9 @@ class Launcher:
             node.state = "killed"
         elif node.state in RUNNING and self._kill_at:
             node.state = "stopped"
+        elif node.state in RUNNING and status is None:
+            node.state = "killed"
+            self.display.say(f"{name}: its machine is gone")
         elif node.state in RUNNING:
             self._fail(name, f"its process ended unexpectedly, with status {status}")
 

@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from phalanx import presence
 from phalanx.config import Phase, Run
 from phalanx.daemon import process
@@ -105,3 +107,12 @@ def main(run: Run, identity: Identity, folder: Path, over: set[int], pipe: Conne
         reporter.report(Failed(str(error)))
     except Exception:
         reporter.report(Failed(traceback.format_exc().rstrip()))
+
+
+if __name__ == "__main__":  # Under Ray, which cannot fork: the arguments are the pipe and the parent's id.
+    die_with(int(sys.argv[2]))
+    process.tune_allocator()
+    torch.set_num_threads(1)
+    warden = Connection(int(sys.argv[1]))
+    config, own_identity, own_folder, faults_over = warden.recv()
+    main(config, own_identity, own_folder, faults_over, warden)

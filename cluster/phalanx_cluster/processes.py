@@ -11,6 +11,7 @@ import tempfile
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -27,18 +28,32 @@ def enrol(run: Run, addresses: dict[str, str]) -> tuple[Run, dict[str, identity.
         certificates = {name: certificate.read_bytes() for name, (_, certificate) in files.items()}
         identities = {name: identity.Identity(name, key.read_bytes(), certificates) for name, (key, _) in files.items()}
     peers = [Peer(name=name, certificate=files[name][1], address=addresses[name]) for name in run.members]
-    return run.model_copy(update={"peers": peers}), identities
+    return run.with_peers(peers), identities
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(host: str = "127.0.0.1") -> socket.socket:
     """A bound socket that is not listening.
 
     On Linux a node can still listen on its port, but no outgoing connection can take it meanwhile.
     """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    holder.bind((host, 0))
     return holder
+
+
+class Processes(Protocol):
+    """Where a launcher's nodes run."""
+
+    def start(self, name: str, over: set[int]) -> Connection:
+        """Start a node and return its pipe, which closes when the node ends. `over` is as in Injector."""
+
+    def signal(self, name: str, number: signal.Signals) -> None: ...
+
+    def reap(self, name: str) -> int | None:
+        """The exit status of a node whose pipe has closed, or None if its machine is gone."""
+
+    def close(self) -> None: ...
 
 
 class LocalProcesses:
@@ -61,7 +76,6 @@ class LocalProcesses:
         gc.freeze()  # Otherwise each node's collector would touch, and so copy, the pages that they share.
 
     def start(self, name: str, over: set[int]) -> Connection:
-        """Start a node and return its pipe, which closes when the node ends."""
         ours, theirs = multiprocessing.Pipe()
         self._pipes.append(ours)
         child = multiprocessing.get_context("fork").Process(
@@ -79,7 +93,6 @@ class LocalProcesses:
                 os.kill(child.pid, number)
 
     def reap(self, name: str) -> int | None:
-        """The exit status of a node whose pipe has closed."""
         child = self._processes[name]
         child.join(5)
         child.kill()

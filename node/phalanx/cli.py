@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -65,6 +67,11 @@ def run(
         str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, if not at the advertised address.")
     ] = None,
     data: DataFile = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is given."),
+    ] = None,
+    stay: Annotated[bool, typer.Option("--stay", help="Idle after finishing, for supervisors that restart.")] = False,
 ) -> None:
     """Run one site's node. It resumes by itself after a stop or a crash."""
     from phalanx import presence, site
@@ -78,7 +85,7 @@ def run(
 
     process.tune_allocator()
     with presence.occupy(here.folder):
-        result = process.serve(Node(here.run, here.identity, here.folder), here.listen, here.folder)
+        result = process.serve(Node(here.run, here.identity, here.folder), here.listen, here.folder, metrics)
     if result.state == "stranded":
         raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
     if result.epsilon is not None:
@@ -88,7 +95,10 @@ def run(
     elif result.state == "stopped":
         print(f"Stopped at round {result.round}. The same command resumes from there.")
     else:
-        print(f"Finished {result.round} rounds. The model is {here.folder / 'model.safetensors'}")
+        print(f"Finished {result.round} rounds. The model is {here.folder / 'model.safetensors'}", flush=True)
+        if stay:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            signal.pause()
 
 
 @app.command()
@@ -102,6 +112,20 @@ def init(
 
     files = init(folder, csv, label)
     print(f"Wrote {' and '.join(map(str, files))}. Next: phalanx cluster {shlex.quote(str(files[0]))}")
+
+
+@app.command()
+def status(
+    place: Annotated[Path, typer.Argument(metavar="RUN.toml|FOLDER", help="A site's run file, or an --out folder.")],
+    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Show this site alone.")] = None,
+    once: Annotated[bool, typer.Option("--once", help="Print once instead of following.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print once, as JSON.")] = False,
+) -> None:
+    """Show a node's progress, and what it makes of each neighbour."""
+    from phalanx import presence
+    from phalanx.commands.status import show
+
+    raise typer.Exit(show((presence.home(place) if place.is_file() else place) / (name or ""), as_json, once))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The run file's schema. `phalanx.runfile` reads a file into it."""
+"""The run file's schema. `phalanx.runfile` reads a file into it, and docs/reference.md is made from it."""
 
 import re
 from pathlib import Path
@@ -45,96 +45,162 @@ class Column(Section):
     """A categorical column lists its `categories`. Any other is a number."""
 
     categories: list[str] | None = Field(default=None, min_length=1)
+    """The values that it can take. Letter case and spacing do not count."""
     mean: float = 0.0
+    """Subtracted from a number."""
     scale: float = Field(default=1.0, gt=0)
+    """What the number is then divided by."""
     missing: bool = False
+    """Adds an input that flags an empty cell."""
 
 
 class Schema(Section):
     label: Column
+    """The column to predict: classes if it lists `categories`, otherwise a number."""
     columns: dict[str, Column] = Field(min_length=1)
+    """The columns to learn from, by name. Others in the file are ignored."""
 
 
 class TaskSection(Section):
     name: str = "digits"
+    """digits, iris, wine, mnist, csv, "file.py:function" or "package.module:function"."""
     model: Literal["logistic", "mlp", "cnn"] = "logistic"
+    """For the built-in tasks and csv."""
     data: LocalPath | None = None
+    """mnist: a folder of the four IDX files, fetched if left out. csv: a file, where {name} is the node's name."""
     partition: Literal["iid", "sorted", "shards", "dirichlet"] = "iid"
+    """How one data set is shared out among the nodes."""
     alpha: float = Field(default=0.3, gt=0)
+    """The dirichlet partition's concentration. Smaller is more skewed."""
     options: dict[str, Any] = {}
+    """Keyword arguments for your own function."""
     label: str | None = None
+    """csv: the column to predict."""
     target: Literal["class", "number"] | None = None
+    """csv with no schema: what the label is. Left out, whole numbers with up to 10 values are classes."""
     ignore: list[str] = []
+    """csv with no schema: columns to leave out."""
     decimal: Literal[".", ","] | None = None
+    """csv: the decimal mark, for a file that leaves it in doubt."""
     table: Schema | None = Field(default=None, alias="schema")
+    """csv: the columns and classes that all sites agree on."""
 
 
 class Network(Section):
     topology: str | list[Edge] = "complete"
+    """complete, ring, star, torus, regular, exponential, erdos-renyi, or edges such as [["a", "b"]]."""
     nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
+    """Makes node-0, node-1 and so on, attackers included. Left out: 4, or the [[peers]]."""
     p: float = Field(default=0.5, gt=0, le=1)
+    """erdos-renyi: the chance of each edge."""
     degree: Count = 4
+    """regular: the neighbours of each node."""
     codec: Literal["int8", "float32"] = "int8"
+    """int8 sends quantised changes, and float32 the exact model."""
     wait: Literal["adaptive", "all"] = "adaptive"
+    """"all" is strict lockstep among live nodes, so a slow or mute one holds up the run."""
     round_timeout: Seconds | None = None
+    """The deadline in seconds. Left out, it is four typical rounds and at least 2 s."""
     patience: Seconds = 600.0
+    """Seconds to wait for every member before starting, and for any neighbour when alone."""
     lost_after_rounds: Count = 10
+    """A suspected peer is lost after this many rounds,"""
     lost_after_seconds: Seconds = 30.0
+    """or this many seconds, whichever comes first."""
     use_proxy: bool = False
+    """Whether links obey https_proxy and its kin."""
 
 
 class Training(Section):
     algorithm: Literal["dsgd", "dfedavgm", "adpsgd", "djam", "fsr"] = "dsgd"
+    """The local update."""
     lr: float = Field(default=0.1, gt=0)
+    """The learning rate."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
+    """1 − α in Yang and Ghaderi. For dfedavgm, the heavy-ball coefficient."""
     weight_decay: float = Field(default=0.0, ge=0)
+    """Times the model, added to every gradient."""
     batch_size: Count = 32
+    """Rows per step. A DataLoader keeps its own."""
     local_steps: Count | None = None
+    """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others."""
     coupling: float = Field(default=1.0, gt=0)
+    """djam and fsr: the weight of the penalty."""
     mixing_rounds: int | None = Field(default=None, ge=0)
+    """Rounds with no step after the last. Left out: 10 to 100, as the graph needs."""
     evaluate_every: Count | None = None
+    """Rounds between evaluations. Left out: a twentieth of the run."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    """auto, cpu, cuda or cuda:N."""
     compare_alone: bool = False
+    """Also train each site by itself at the end, and report that score."""
 
 
 class Aggregation(Section):
     rule: str = "rtc+"
+    """A rule's name, or "file.py:Class"."""
     delta_max: float | None = Field(default=None, ge=0, lt=1)
+    """The weight around a node that liars may hold. Left out: a fifth of its edges, and at least one."""
     raise_delta: bool = False
+    """Allow for one more liar whenever the training loss has risen over 50 rounds."""
     pre: Literal["nnm", "bucketing"] | None = None
+    """A step that averages models in groups before the rule."""
 
 
 class FillIn(Section):
     method: Literal["prototype", "will", "ibe", "dlg", "cpl", "random", "last", "drop"] = "prototype"
+    """What replaces a lost peer."""
     memory_mb: float = Field(default=256.0, ge=0)
+    """The most that a node spends on remembering its neighbours."""
 
 
 class Privacy(Section):
     noise_multiplier: float = Field(default=1.0, gt=0)
+    """The noise's standard deviation, in units of `max_grad_norm`."""
     max_grad_norm: float = Field(default=1.0, gt=0)
+    """What each row's gradient is clipped to."""
     delta: float = Field(default=1e-5, gt=0, lt=1)
+    """The δ at which ε is reported."""
+
+
+class Telemetry(Section):
+    tensorboard: bool = False
+    """Also write TensorBoard files in each node's folder."""
 
 
 class Checkpoints(Section):
     every: Count | None = None
+    """Rounds between checkpoints. Left out: every 5 s, or less often if writing would take over 2% of the time."""
 
 
 class Attack(Section):
     kind: str = "none"
+    """An attack's name, or "file.py:function". "none" ignores the other keys."""
     nodes: int = Field(default=1, ge=0)
+    """How many attack. They are the last by name, and hold no share of the data."""
     strength: float = Field(default=1.0, ge=0)
+    """ε for ipm and dissensus, a multiple of z for alie, and a length for the others."""
     noise: float = Field(default=0.0, ge=0)
+    """The length of independent noise on each message, in median distances between honest nodes."""
 
 
 class Fault(Section):
     kind: Literal["kill", "restart", "freeze", "slow", "partition"]
+    """A restart is a kill that always ends."""
     node: Name | None = None
+    """The node that it strikes."""
     nodes: list[Name] = []
+    """partition: the nodes on one side."""
     round: int = Field(ge=0)
+    """When it strikes."""
     phase: Phase = "step"
+    """Where in that round."""
     rounds: Count | None = None
+    """Its duration in rounds. With neither this nor `seconds` it is permanent."""
     seconds: Seconds | None = None
+    """Its duration in seconds. Not in the simulator."""
     factor: float = Field(default=10.0, ge=1)
+    """slow: how many times as long the node's rounds take."""
 
     @property
     def targets(self) -> list[str]:
@@ -155,16 +221,24 @@ class Fault(Section):
 
 class Peer(Section):
     name: Name
+    """Letters, digits, ".", "_" and "-"."""
     certificate: LocalPath
+    """The file that its `phalanx keygen` wrote."""
     address: Address | None = None
+    """host:port. Left out, the site only dials."""
     fill_in: bool = True
+    """False: it is never remembered or replaced."""
 
 
 class Run(Section):
     name: Name = "phalanx"
+    """With the seed and the model's layout, the run's identity."""
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """For the initial model, the graph, the partition and the batches."""
     rounds: int = Field(default=300, ge=1, lt=2**48)
+    """Sites need not agree on it."""
     revision: int = Field(default=0, ge=0, lt=2**32)
+    """Raise it by one with each change of peers, certificates or edges."""
     task: TaskSection = TaskSection()
     network: Network = Network()
     training: Training = Training()
@@ -172,6 +246,7 @@ class Run(Section):
     fill_in: FillIn = FillIn()
     privacy: Privacy | None = None
     checkpoint: Checkpoints = Checkpoints()
+    telemetry: Telemetry = Telemetry()
     attack: Attack = Attack()
     faults: list[Fault] = []
     peers: list[Peer] = Field(default=[], max_length=MAX_NODES)
@@ -182,6 +257,13 @@ class Run(Section):
     def on_site(self) -> bool:
         """Whether this is one site's view of the run, in which a data file is all its own."""
         return self._on_site
+
+    def with_peers(self, peers: list[Peer]) -> Self:
+        """The run as a launcher places it. A member that refuses fill-in still does."""
+        refusers = {peer.name for peer in self.peers if not peer.fill_in}
+        return self.model_copy(
+            update={"peers": [peer.model_copy(update={"fill_in": peer.name not in refusers}) for peer in peers]}
+        )
 
     def at_site(self, data: Path | None) -> Self:
         run = self.model_copy(update={"task": self.task.model_copy(update={"data": data})} if data else {})

@@ -18,6 +18,7 @@ from phalanx.topology import Topology
 
 SAY_DECAY = 0.95
 DISTRUSTED, TRUSTED = 0.25, 0.6
+REMOVED, CLIPPED = 0.05, 0.95
 TRIAL_ROUNDS = 50
 """With `raise_delta`, the training loss is compared between spans of this length."""
 
@@ -32,6 +33,8 @@ class Participant:
         """From this round on it only mixes."""
         self.say: dict[str, float] = {}
         """A running mean of how much of each neighbour's say the rule has kept."""
+        self.tally = {other: [0, 0, 0] for other in self.neighbours}
+        """The rounds in which each neighbour was mixed whole, clipped and removed."""
         self.present: set[str] = set()
         """The real neighbours that it trusted in its last mix."""
         self.distrusted: set[str] = set()
@@ -52,10 +55,11 @@ class Participant:
         elif self._run.aggregation.raise_delta:
             self._review_budget(round)
 
-    def mix(self, round: int, halves: Mapping[str, Tensor], virtual: Container[str] = (), last: bool = False) -> None:
-        """Aggregate, in name order, those of `halves` that belong to neighbours."""
+    def mix(self, round: int, halves: Mapping[str, Tensor], virtual: Mapping[str, str], last: bool = False) -> None:
+        """Aggregate, in name order, those of `halves` that belong to neighbours. `virtual` gives agents' hosts."""
         learner, resting = self.learner, round >= self.rounds
-        names = [name for name in self.neighbours if name in halves]
+        # A host speaks for its agents, so one that has lost its own say gets none through them.
+        names = [name for name in self.neighbours if name in halves and virtual.get(name) not in self.distrusted]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
         neighbours = [
@@ -103,6 +107,7 @@ class Participant:
                 self._note_unsound(round, name, "its model is not finite, so it is left out")
             if name in virtual:
                 continue
+            self.tally[name][2 if (kept or 0.0) < REMOVED else (kept or 0.0) < CLIPPED] += 1
             say = self.say[name] = SAY_DECAY * self.say.get(name, 1.0) + (1 - SAY_DECAY) * (kept or 0.0)
             if say < DISTRUSTED and name not in self.distrusted:
                 self.distrusted.add(name)

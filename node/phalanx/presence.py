@@ -10,6 +10,11 @@ from phalanx.errors import PhalanxError
 LOCK, LEFT, STATUS = ".lock", "left", "status.json"
 
 
+def home(run_file: Path) -> Path:
+    """Where the folders of a run file's sites are, unless --out says otherwise."""
+    return run_file.parent / "runs" / run_file.stem
+
+
 @contextmanager
 def occupy(folder: Path) -> Iterator[None]:
     """Be the one node that uses `folder`. The lock goes with the process, however it ends."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx import runfile
+from phalanx import presence, runfile
 from phalanx.config import Run, check_address
 from phalanx.errors import PhalanxError, unknown
 from phalanx.transport import identity
@@ -42,10 +42,6 @@ def load(
     return Site(
         run,
         identity.load(run, name, key or peers[name].certificate.with_suffix(".key")),
-        folder or default_folder(run_file, name),
+        folder or presence.home(run_file) / name,
         listen,
     )
-
-
-def default_folder(run_file: Path, name: str) -> Path:
-    return run_file.parent / "runs" / run_file.stem / name

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from phalanx.errors import PhalanxError
 from phalanx.protocol.messages import Event
 
 log = logging.getLogger("phalanx")
@@ -17,12 +18,23 @@ def describe(event: Event) -> str:
     return f"round {event.round}: {subject}{event.kind}: {event.reason}"
 
 
+def _open_board(folder: Path) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise PhalanxError(
+            "telemetry.tensorboard needs TensorBoard: install Phalanx with its `tensorboard` extra"
+        ) from None
+    return SummaryWriter(str(folder / "tensorboard"))
+
+
 class Journal:
     """Appends to events.jsonl and metrics.jsonl. A full disk costs these lines, not the run."""
 
-    def __init__(self, folder: Path | None, node: str) -> None:
+    def __init__(self, folder: Path | None, node: str, tensorboard: bool = False) -> None:
         self._folder, self._node = folder, node
         self._warned = False
+        self._board = _open_board(folder) if folder and tensorboard else None
 
     def event(self, event: Event) -> None:
         log.warning("%s", describe(event))
@@ -32,6 +44,11 @@ class Journal:
         figures = (f"{key} {values[key]:.4g}" for key in ("train_loss", "loss", "accuracy") if values[key] is not None)
         log.info("round %d: %s", values["round"], ", ".join(figures))
         self._append("metrics.jsonl", values)
+        if self._board:
+            for key in ("train_loss", "loss", "accuracy"):
+                if values[key] is not None:
+                    self._board.add_scalar(key, values[key], values["round"])
+            self._board.flush()
 
     def _append(self, name: str, values: dict[str, Any]) -> None:
         if self._folder is None:

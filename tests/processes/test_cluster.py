@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -34,6 +35,9 @@ def test_the_demo_learns_and_draws_live_progress_on_a_terminal(tmp_path):
     assert demo.wait() == 0
     assert b"\x1b[" in screen and b"node-0" in screen
     assert json.loads((tmp_path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
+    report = (tmp_path / "report.html").read_text()
+    assert "node-7 was distrusted by" in report
+    assert re.search(r"node-2 was lost at round \d+\. A virtual agent at", report)
 
 
 def test_the_same_seed_gives_the_same_models(tmp_path):

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 import re
 import runpy
 import shutil
@@ -85,12 +86,6 @@ def test_the_readmes_program(tmp_path):
     assert cluster(tmp_path, run_file)["accuracy"]["min"] > 0.9
 
 
-def test_init_writes_a_python_project_that_checks_and_runs(tmp_path):
-    assert phalanx("init", tmp_path).returncode == 0
-    assert "node-2: 226 values to exchange" in phalanx("check", tmp_path / "run.toml").stdout
-    assert cluster(tmp_path, (tmp_path / "run.toml").read_text())["accuracy"]["min"] > 0.9
-
-
 def test_init_writes_a_regression_project_from_a_csv_file(tmp_path):
     rows = "".join(
         f'{size},"{zone} ""side""",{1000 * size + 20000 * (zone == "west")}\n'
@@ -103,3 +98,12 @@ def test_init_writes_a_regression_project_from_a_csv_file(tmp_path):
     assert summary["nodes"]["node-0"]["metrics"]["r2"] > 0.99
     first = next(csv.DictReader(io.StringIO(phalanx("predict", "project/out", "homes.csv", cwd=tmp_path).stdout)))
     assert float(first["prediction"]) == pytest.approx(50_000, abs=5000)
+
+
+def test_the_quick_starts_commands(tmp_path):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "quick-start.md").read_text(), re.DOTALL))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True, timeout=240)
+    assert json.loads((tmp_path / "first" / "out" / "summary.json").read_text())["accuracy"]["min"] > 0.9
+    assert load_file(tmp_path / "first" / "model.safetensors").keys() == {"0.weight", "0.bias", "2.weight", "2.bias"}
+    assert "node-5 was distrusted" in (tmp_path / "first" / "both.html").read_text()

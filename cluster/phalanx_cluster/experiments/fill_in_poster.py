@@ -20,13 +20,14 @@ LOST_AT = 10
 
 def _run(name: str, algorithm: str, method: str, seed: int, data: Path | None, rounds: int) -> Run:
     fault = {"kind": "kill", "node": f"node-{seed % NODES[name]}", "round": LOST_AT}
+    training = TRAINING[algorithm] | ({"coupling": 10.0} if algorithm == "fsr" and NODES[name] > 3 else {})
     return Run.model_validate(
         {
             "seed": seed,
             "rounds": rounds,
             "task": {"name": name, "data": data if name == "mnist" else None, "partition": "sorted"},
             "network": {"nodes": NODES[name]},
-            "training": {"algorithm": algorithm, "mixing_rounds": 0, "evaluate_every": 10, **TRAINING[algorithm]},
+            "training": {"algorithm": algorithm, "mixing_rounds": 0, "evaluate_every": 10, **training},
             "fill_in": {"method": "drop" if method == "reference" else method},
             "faults": [] if method == "reference" else [fault],
         }

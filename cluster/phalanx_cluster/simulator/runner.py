@@ -40,8 +40,9 @@ def main(run: Run, folder: Path) -> None:
         if node.result:
             results.write(folder / name, run, world.seats[name].participant, node.result)
         (folder / name).mkdir(exist_ok=True)
+    journals = {name: Journal(folder / name, name, run.telemetry.tensorboard) for name in run.honest}
     for values in record.metrics:
-        Journal(folder / values["node"], values["node"]).metrics(values)
+        journals[values["node"]].metrics(values)
     record.write(folder)
     display.conclude(folder)
 

@@ -92,9 +92,9 @@ class World:
         uphill = self._uphill(real) if self._attack and real else None
         for seat, heard in turns:
             halves = self._halves(seat, heard, uphill)
-            virtual = {name for name, member in heard.items() if member != name}
+            virtual = {name: member for name, member in heard.items() if member != name}
             if seat.steward and seat.steward.memory.recording:
-                seat.steward.remember(round, {name: halves[name] for name in halves.keys() - virtual})
+                seat.steward.remember(round, {name: halves[name] for name in halves.keys() - virtual.keys()})
             seat.participant.mix(round, halves, virtual, last=round == self.last_round)
 
     def _speakers(self, seat: Seat, round: int, stormy: bool) -> dict[str, str]:

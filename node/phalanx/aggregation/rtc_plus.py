@@ -17,7 +17,7 @@ STEP_DECAY = 0.99
 LEAST_STEPS_AWAY = 5.0
 STEPS_PER_EDGE = 1.5
 """Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
-WIDENING = 8.0
+WIDENING = 6.0
 """The radius is 1 + WIDENING / k median distances: the fewer the sites, the less their median says."""
 
 

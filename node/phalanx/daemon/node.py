@@ -48,7 +48,7 @@ class Node:
     ) -> None:
         self.name, self.config, self.timing = identity.name, run, Timing()
         self._hooks = hooks or Hooks()
-        self._journal = Journal(folder, self.name)
+        self._journal = Journal(folder, self.name, run.telemetry.tensorboard)
         graph, index, own_process = topology.build(run), run.members.index(self.name), learner is None
         if learner is None:
             task = self._hooks.task(tasks.build(run, self.name))
@@ -66,6 +66,7 @@ class Node:
         self.exchange = Exchange(run, graph, identity, hello, self.trainer, saved.round if saved else None, self)
         self.gate = self._hooks.gate
         self._evaluate_every = run.training.evaluate_every or math.ceil(run.rounds / 20)
+        self.score = Score()
         self._worker: Worker | None = None
 
     @property
@@ -194,7 +195,7 @@ class Node:
             self._folder.save_memory(self.round)
 
     def _evaluate(self, rows: float) -> Score:
-        score, values = results.measure(self.trainer.node, min(self.round, self.trainer.node.rounds), rows)
+        self.score, values = results.measure(self.trainer.node, min(self.round, self.trainer.node.rounds), rows)
         self._journal.metrics(values | {"seconds": dict(self.timing.phases)})
         self._hooks.metrics(values | {"seconds": dict(self.timing.phases)})
-        return score
+        return self.score

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import uvloop
 
-from phalanx import presence
+from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.node import Node
-from phalanx.protocol.messages import Goodbye
 from phalanx.results import Result
 
-LOOK_SECONDS = 0.5
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 
 
@@ -26,7 +24,7 @@ def tune_allocator() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def serve(node: Node, listen: str | None, folder: Path) -> Result:
+def serve(node: Node, listen: str | None, folder: Path, metrics: str | None = None) -> Result:
     """Run `node` to its end. SIGTERM or Ctrl-C makes it save and stop; a second one ends it at once."""
 
     async def main() -> Result:
@@ -41,13 +39,18 @@ def serve(node: Node, listen: str | None, folder: Path) -> Result:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 loop.add_signal_handler(number, stop, number)
 
-        def look_around() -> None:
-            if presence.has_left(folder):
-                node.exchange.stop(Goodbye.LEAVING)
-            loop.call_later(LOOK_SECONDS, look_around)
+        watching = asyncio.create_task(monitor.watch())
+        try:
+            return await node.run(listen)
+        finally:
+            watching.cancel()
 
-        loop.call_later(LOOK_SECONDS, look_around)
-        return await node.run(listen)
-
+    monitor, state = Monitor(node, folder), "failed"
+    if metrics:
+        monitor.serve_metrics(metrics)
     gc.freeze()  # A full collection over torch's own objects would stall a round.
-    return uvloop.run(main())
+    try:
+        state = (result := uvloop.run(main())).state
+    finally:
+        monitor.close(state)
+    return result

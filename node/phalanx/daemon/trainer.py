@@ -57,11 +57,11 @@ class Trainer:
             self._replica_rounds[frame.sender] = frame.round
         halves, virtual = {name: self.replicas[name].vector for name in decision.present}, decision.virtual
         if self.steward.memory.recording:
-            exact = [name for name in halves.keys() - virtual if self._replica_rounds[name] == decision.round]
+            exact = [name for name in halves.keys() - virtual.keys() if self._replica_rounds[name] == decision.round]
             self.steward.remember(decision.round, {name: halves[name] for name in exact})
         if len(self._seats) > 1:
             local = {name: each.learner.half for name, (each, _) in self._seats.items() if name not in halves}
-            halves, virtual = halves | local, virtual | local.keys() - {self.node.name}
+            halves, virtual = halves | local, virtual | dict.fromkeys(local.keys() - {self.node.name}, self.node.name)
         for participant, _ in self._seats.values():
             participant.mix(decision.round, halves, virtual, last)
 

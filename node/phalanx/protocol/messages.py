@@ -50,6 +50,6 @@ class Decision:
     """To be applied to their senders' replicas, in this order."""
     present: list[str]
     """The senders whose replicas are then fit to mix."""
-    virtual: set[str]
-    """Those of them that are virtual agents."""
+    virtual: dict[str, str]
+    """Those of them that are virtual agents, with their hosts."""
     next_round: int

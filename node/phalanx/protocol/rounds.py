@@ -169,7 +169,7 @@ class Rounds:
             if source.inbox.wants_full_frame():
                 self.resyncs.append(name)
         self.waiting, self._closed = False, self.clock
-        virtual = {name for name in present if self.sources[name].member != name}
+        virtual = {name: host for name in present if (host := self.sources[name].member) != name}
         return Decision(self.round, frames, present, virtual, self._next_round())
 
     def stranded(self) -> str | None:

@@ -3,6 +3,8 @@
 import socket
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from phalanx.errors import PhalanxError
 from phalanx.transport.identity import SERVER_NAME, Identity
@@ -37,7 +39,7 @@ _CLIENT: list[tuple[str, int | str]] = [
 
 
 def listen(address: str, identity: Identity) -> grpc.aio.Server:
-    """A server, not yet started, that completes TLS with listed members alone."""
+    """A server, not yet started, that completes TLS with listed members alone. It answers health checks."""
     server = grpc.aio.server(options=_BOTH + _SERVER)
     credentials = grpc.ssl_server_credentials(
         [(identity.key, identity.certificates[identity.name])],
@@ -50,6 +52,8 @@ def listen(address: str, identity: Identity) -> grpc.aio.Server:
     except (OSError, RuntimeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "the address cannot be bound"
         raise PhalanxError(f"cannot listen on {address}: {cause}") from None
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     return server
 
 

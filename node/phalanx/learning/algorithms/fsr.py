@@ -15,7 +15,7 @@ PROBES = 64
 
 class Fsr(Personal):
     _probes: Batch | None = None
-    """Inputs drawn uniformly from their range, with the neighbours' mean outputs as targets."""
+    """Uniform random inputs, with the neighbours' mean outputs as targets."""
 
     @torch.no_grad()
     def tie(self, neighbours: Sequence[Neighbour], verdicts: Verdicts) -> None:
@@ -30,8 +30,8 @@ class Fsr(Personal):
             x = self.x.detach().requires_grad_()
             distance = (self.outputs_at(x, self._probes) - self._probes.targets).square().sum() / (2 * PROBES)
             [gradient] = torch.autograd.grad(distance, x)
-            # Never past the point at which the distance would be zero: wide inputs make the plain step diverge.
-            limit = 2 * distance.item() / (gradient.square().sum().item() + TINY)
+            # Polyak's step is the most that is safe: with wide inputs or a strong coupling the plain one diverges.
+            limit = distance.item() / (gradient.square().sum().item() + TINY)
             self.x.add_(gradient, alpha=-min(self.lr * self.training.coupling, limit))
 
     def _draw(self, batch: Batch) -> Tensor:
@@ -39,5 +39,7 @@ class Fsr(Personal):
         if rows is None:
             raise PhalanxError("fsr draws probe inputs, so the model must take one floating-point tensor")
         low, high = self.task.input_range or (float(rows.min()), float(rows.max()))
+        # Centred on zero, or the probes' common mean would swamp every other direction.
+        low, high = -max(-low, high), max(-low, high)
         generator = torch.Generator().manual_seed(hash((*self.seed, self.position)))
         return (low + (high - low) * torch.rand(PROBES, *rows.shape[1:], generator=generator)).to(rows)

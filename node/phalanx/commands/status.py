@@ -1,0 +1,79 @@
+"""`phalanx status`: what the nodes in a folder are doing. It reads their status files, and needs no key."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from phalanx import presence
+from phalanx.errors import PhalanxError
+
+STALE_SECONDS = 10.0
+RUNNING = ("starting", "training", "alone")
+COLOURS = {"alive": "green", "suspected": "yellow", "lost": "red"}
+
+
+def read(folder: Path) -> list[dict[str, Any]]:
+    nodes = []
+    for path in [*folder.glob(presence.STATUS), *sorted(folder.glob(f"*/{presence.STATUS}"))]:
+        # A power cut can leave the file empty, because it is never synced.
+        with contextlib.suppress(ValueError):
+            nodes.append(json.loads(path.read_bytes()))
+            if nodes[-1]["state"] in RUNNING and time.time() - path.stat().st_mtime > STALE_SECONDS:
+                nodes[-1]["state"] = "not running"
+    if not nodes:
+        raise PhalanxError(f"no node has run in {folder}")
+    return nodes
+
+
+def show(folder: Path, as_json: bool, once: bool) -> int:
+    """Returns the exit status: 0 if every node is running or has finished."""
+    console, nodes = Console(highlight=False), read(folder)
+    if as_json:
+        print(json.dumps(nodes, indent=2))
+    elif once or not console.is_terminal:
+        console.print(_draw(nodes))
+    else:
+        with contextlib.suppress(KeyboardInterrupt), Live(_draw(nodes), console=console, auto_refresh=False) as live:
+            while any(node["state"] in RUNNING for node in nodes):
+                time.sleep(1)
+                live.update(_draw(nodes := read(folder)), refresh=True)
+    return int(any(node["state"] not in (*RUNNING, "finished") for node in nodes))
+
+
+def _draw(nodes: list[dict[str, Any]]) -> Group:
+    return Group(*(part for node in nodes for part in (_headline(node), _neighbours(node))))
+
+
+def _headline(node: dict[str, Any]) -> Text:
+    parts = [f"{node['node']}: {node['state']}", f"round {node['round']} of {node['rounds']}"]
+    for key, form in (
+        ("accuracy", "accuracy {:.1%}"),
+        ("loss", "loss {:.4g}"),
+        ("rounds_per_second", "{:.3g} rounds/s"),
+    ):
+        if node[key] is not None:
+            parts.append(form.format(node[key]))
+    return Text(", ".join(parts), "bold")
+
+
+def _neighbours(node: dict[str, Any]) -> Table:
+    table = Table("neighbour", "state", "lag", "clipped", "removed", "", box=None)
+    for name, each in node["neighbours"].items():
+        rounds = max(1, each["mixed"] + each["clipped"] + each["removed"])
+        notes = ["DISTRUSTED"] * each["distrusted"] + [f"agent at {each['agent_at']}"] * bool(each["agent_at"])
+        table.add_row(
+            Text(name),
+            Text(each["state"], COLOURS.get(each["state"], "")),
+            "" if each["lag"] is None else str(each["lag"]),
+            f"{each['clipped'] / rounds:.0%}",
+            f"{each['removed'] / rounds:.0%}",
+            Text(", ".join(notes) or each["trouble"] or "", "red" if each["distrusted"] else ""),
+        )
+    return table
