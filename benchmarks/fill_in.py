@@ -109,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mnist", type=Path)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13, 14, 15])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23, 24, 25])
     parser.add_argument("--methods", nargs="+")
     parser.add_argument(
         "--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a method."

@@ -88,7 +88,7 @@ class RemoveThenClipPlus(Rule):
         votes = masses.copy()
         votes[farthest_first] = np.minimum(ranked, np.maximum(0.0, ranked.cumsum() - budget))
         distances = cloud.centred(votes)[1]
-        radius = max((1 + WIDENING / len(weights)) * weighted_median(distances, masses), self._room(around))
+        radius = max((1 + _widening(around)) * weighted_median(distances, masses), self._room(around))
         return votes[:-1] / votes.sum(), distances[:-1], radius
 
     def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
@@ -99,4 +99,8 @@ class RemoveThenClipPlus(Rule):
 
     def _room(self, around: Geometry) -> float:
         """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""
-        return float(WIDENING / len(around.names) * self.memory.get("step", 0.0))
+        return float(_widening(around) * self.memory.get("step", 0.0))
+
+
+def _widening(around: Geometry) -> float:
+    return WIDENING / max(1, around.virtual.tolist().count(False))
