@@ -8,10 +8,11 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 from torch.utils.data import StackDataset
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 import phalanx
 
+logging.disable_progress_bar()
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TOPICS = [
     ["the invoice", "my refund", "the monthly fee", "a card payment", "the price", "my bill"],

@@ -142,7 +142,7 @@ class Aggregation(Section):
     delta_max: float | None = Field(default=None, ge=0, lt=1)
     """The weight around a node that liars may hold. Left out: a fifth of its edges, and at least one."""
     raise_delta: bool = False
-    """Allow for one more liar whenever the training loss has risen over 50 rounds."""
+    """Allow for one more liar whenever the training loss stalls early or rises, up to half the edges."""
     pre: Literal["nnm", "bucketing"] | None = None
     """A step that averages models in groups before the rule."""
 

@@ -45,7 +45,7 @@ class Participant:
         self._run, self._weight, self._record = run, graph.weight, record
         self._outside = {other: graph.outside(name, other) for other in self.neighbours}
         self._losses: list[float] = []
-        self._last_trial = math.inf
+        self._first_trial = self._last_trial = math.inf
 
     def step(self, round: int) -> None:
         if round >= self.rounds:
@@ -55,15 +55,17 @@ class Participant:
         elif self._run.aggregation.raise_delta:
             self._review_budget(round)
 
-    def mix(self, round: int, halves: Mapping[str, Tensor], virtual: Mapping[str, str], last: bool = False) -> None:
-        """Aggregate, in name order, those of `halves` that belong to neighbours. `virtual` gives agents' hosts."""
+    def mix(
+        self, round: int, halves: Mapping[str, Tensor], virtual: Mapping[str, str], lags: Mapping[str, int], last: bool
+    ) -> None:
+        """Aggregate the neighbours among `halves`. `virtual` gives agents' hosts, and `lags` stale ones' ages."""
         learner, resting = self.learner, round >= self.rounds
         # A host speaks for its agents, so one that has lost its own say gets none through them.
         names = [name for name in self.neighbours if name in halves and virtual.get(name) not in self.distrusted]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
         neighbours = [
-            Neighbour(name, row, self._weight, name in virtual, self._outside[name])
+            Neighbour(name, row, self._weight, name in virtual, self._outside[name], lags.get(name, 0))
             for name, row in zip(names, rows, strict=True)
         ]
         # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
@@ -72,7 +74,7 @@ class Participant:
             self._mix_buffers(halves, verdicts, resting)
         if not resting:
             self._keep_score(round, verdicts, virtual)
-        if last and (sound := [each.half for each in neighbours if verdicts[each.name] is not None]):
+        if last and (sound := [each.half for each in neighbours if verdicts.get(each.name) is not None]):
             distances = sorted(float(learner.h.dist(row) / learner.h.norm()) for row in sound)
             self.disagreement = distance if math.isfinite(distance := distances[(len(sound) - 1) // 2]) else None
 
@@ -122,13 +124,15 @@ class Participant:
             self._record(Event(round, "non-finite", peer, reason))
 
     def _review_budget(self, round: int) -> None:
-        """Yang and Ghaderi's Remark 2: if training goes backwards, allow for one more liar, up to half the edges."""
+        """Yang and Ghaderi's Remark 2: if training stalls early or goes backwards, allow for one more liar."""
         self._losses.append(self.learner.loss)
         if len(self._losses) < TRIAL_ROUNDS:
             return
         loss, raised = sum(self._losses) / TRIAL_ROUNDS, self.rule.delta_max + self._weight
-        if loss > 1.1 * self._last_trial and raised <= len(self.neighbours) * self._weight / 2 * (1 + SLACK):
+        self._first_trial = loss if math.isinf(self._first_trial) else self._first_trial
+        failing = loss > (0.9 if loss > self._first_trial / 2 else 1.5) * self._last_trial
+        if failing and raised <= len(self.neighbours) * self._weight / 2 * (1 + SLACK):
             self.rule.delta_max = raised
-            reason = f"the loss rose from {self._last_trial:.3g} to {loss:.3g}, so delta_max is now {raised:.3g}"
+            reason = f"the loss went from {self._last_trial:.3g} to {loss:.3g}, so delta_max is now {raised:.3g}"
             self._record(Event(round, "budget-raised", None, reason))
         self._losses, self._last_trial = [], loss

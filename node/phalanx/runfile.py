@@ -1,5 +1,6 @@
 """Reading a run file: TOML, `--set` overrides, and errors that name their cause."""
 
+import contextlib
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,10 +43,10 @@ def _apply(override: str, document: dict[str, Any]) -> None:
         document = document.setdefault(section, {})
         if not isinstance(document, dict):
             raise PhalanxError(f"--set {key}: {section} is not a section; set it as a whole")
-    try:
-        document[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        document[last] = text.strip()
+    document[last] = text.strip()
+    if text.strip() not in ("nan", "inf"):  # TOML takes these for numbers, which no key accepts, and nan is an attack.
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            document[last] = tomllib.loads(f"value = {text}")["value"]
 
 
 def _anchor_python_files(document: dict[str, Any], folder: Path) -> None:

@@ -36,7 +36,7 @@ def test_the_demo_learns_and_draws_live_progress_on_a_terminal(tmp_path):
     assert b"\x1b[" in screen and b"node-0" in screen
     assert json.loads((tmp_path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
     report = (tmp_path / "report.html").read_text()
-    assert "node-7 was distrusted by" in report
+    assert "node-5 was distrusted by" in report
     assert re.search(r"node-2 was lost at round \d+\. A virtual agent at", report)
 
 

@@ -51,3 +51,17 @@ def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
     score, distrusted = accuracy(4, task={"partition": partition}, attack=attack)
     assert score > 0.88
     assert distrusted == {"node-3"} or (partition == "iid" and not distrusted)  # There, clipping alone is enough.
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"kind": "partition", "nodes": ["node-0", "node-1", "node-2"], "round": 30, "rounds": 100},
+        {"kind": "partition", "nodes": ["node-0"], "round": 30, "rounds": 100},
+        {"kind": "slow", "node": "node-0", "round": 5},
+    ],
+    ids=["halves", "cut-off", "slow"],
+)
+def test_sites_that_were_apart_or_slow_are_not_taken_for_liars(fault):
+    sections = {"rounds": 400, "faults": [fault], "fill_in": {"method": "drop"}}
+    assert accuracy(6, **sections)[0] > accuracy(6, "mean", **sections)[0] - 0.02

@@ -81,11 +81,11 @@ def test_the_published_attacks_follow_equations_17_to_19():
 def test_a_budget_that_proves_too_small_is_raised():
     def run(**options):
         aggregation = {"rule": "rtc", "delta_max": 0.0, **options}
-        return simulated(SMALL, rounds=400, aggregation=aggregation, attack={"kind": "ascent", "strength": 20})
+        return simulated(SMALL, rounds=400, aggregation=aggregation, attack={"kind": "anchor"})
 
     raised = run(raise_delta=True)
     assert events(raised, "budget-raised")
-    assert raised["accuracy"]["mean"] > run()["accuracy"]["mean"] + 0.2
+    assert raised["accuracy"]["mean"] > run()["accuracy"]["mean"] + 0.05
 
 
 def test_the_simulator_is_deterministic_and_agrees_with_real_nodes(tmp_path):

@@ -1,6 +1,7 @@
 """Real nodes and real TLS sockets, in one process."""
 
 import asyncio
+import json
 import socket
 import time
 
@@ -190,7 +191,7 @@ async def test_a_stopped_node_resumes_exactly_and_catches_up(sites):
 
     again = run.node("carol")
     before, after = carol.trainer.state(carol.round), again.trainer.state(again.round)
-    assert (after.round, after.values) == (before.round, before.values)
+    assert (after.round, json.dumps(after.values)) == (before.round, json.dumps(before.values))
     assert all(torch.equal(after.tensors[name], before.tensors[name]) for name in ("model", "momentum"))
     tasks.append(run.start(again))
     await until(lambda: run.watchers["alice"].saw("on-time"))

@@ -24,6 +24,7 @@ def test_overrides_take_toml_values_or_bare_strings(load):
     run = load("seed = 1", "seed=3", "aggregation.rule=rtc+", "task.options.size=M", "network.topology=[[0, 1]]")
     assert (run.seed, run.aggregation.rule, run.task.options) == (3, "rtc+", {"size": "M"})
     assert run.network.topology == [[0, 1]]
+    assert load("", "attack.kind=nan").attack.kind == "nan"
 
 
 def test_paths_are_relative_to_the_run_file(load, tmp_path):

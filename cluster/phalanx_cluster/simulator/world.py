@@ -34,6 +34,9 @@ class Seat:
     member: str
     encoder: Encoder
     steward: Steward | None = None
+    round: int = 0
+    """The round that its last half-step set out from, which for a slow node is long before it was sent."""
+    mixed: int = -1
     absent: dict[str, str] = field(default_factory=dict)
     """The neighbours that it has reported as suspected or lost."""
 
@@ -88,6 +91,7 @@ class World:
             cohort.prepare(real)
         for seat, _ in turns:
             seat.participant.step(round)
+            seat.round, seat.mixed = seat.mixed + 1, round
             seat.encoder.encode(seat.participant.learner.half)
         uphill = self._uphill(real) if self._attack and real else None
         for seat, heard in turns:
@@ -95,7 +99,10 @@ class World:
             virtual = {name: member for name, member in heard.items() if member != name}
             if seat.steward and seat.steward.memory.recording:
                 seat.steward.remember(round, {name: halves[name] for name in halves.keys() - virtual.keys()})
-            seat.participant.mix(round, halves, virtual, last=round == self.last_round)
+            lags = {
+                name: round - self.seats[name].round for name in halves.keys() - self._liars - virtual.keys() if stormy
+            }
+            seat.participant.mix(round, halves, virtual, lags, last=round == self.last_round)
 
     def _speakers(self, seat: Seat, round: int, stormy: bool) -> dict[str, str]:
         """For each neighbour that `seat` hears in this round, the member that speaks for it."""

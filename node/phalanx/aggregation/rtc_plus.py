@@ -47,7 +47,7 @@ class RemoveThenClipPlus(Rule):
         shrink = self._bound(around)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
-        cloud, books = Cloud(around, shrink), WorkBooks(self.memory, around)
+        cloud, books = Cloud(around, shrink), WorkBooks(self.memory, around, self.delta_max)
         trust = books.trust()  # Step 2
         trust *= self._doubt_colluders(around, cloud, trust, shrink)
         centre, distances, radius = self._remove(around, cloud, trust)

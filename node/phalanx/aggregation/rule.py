@@ -29,6 +29,8 @@ class Neighbour(NamedTuple):
     virtual: bool = False
     outside: float = 0.0
     """How much its neighbourhood differs from this node's, from 0 to 1."""
+    lag: int = 0
+    """How many rounds old `half` is."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Geometry:
     """(k,): which are virtual agents."""
     outside: Array
     """(k,): as in Neighbour."""
+    lags: tuple[int, ...]
     gram: Array
     """(k, k): ⟨u_j, u_k⟩."""
     distances: Array
@@ -54,7 +57,7 @@ class Geometry:
     @classmethod
     def of(cls, neighbours: Sequence[Neighbour], gram: Array, has_step: bool) -> "Geometry":
         """`gram` is (k + 1, k + 1): the neighbours' offsets, then x − h."""
-        names, _, weights, virtual, outside = zip(*neighbours, strict=True)
+        names, _, weights, virtual, outside, lags = zip(*neighbours, strict=True)
         lengths = np.sqrt(gram.diagonal())
         step = float(lengths[-1]) if has_step else None
         return cls(
@@ -62,6 +65,7 @@ class Geometry:
             np.array(weights),
             np.array(virtual),
             np.array(outside),
+            lags,
             gram[:-1, :-1],
             lengths[:-1],
             step,

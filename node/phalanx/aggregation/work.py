@@ -21,14 +21,17 @@ OUTSIDE_TOLERANCE = 8.0
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
 PATH_DECAY, PATH_SHARE = 0.97, 0.1
+MAX_LAG = 30
+HEALING = 0.04
+"""Edges per round by which neighbours that have come back count as settled."""
 NODE = ""
 
 
 class WorkBooks:
     """One round's view of the accounts, which live in the rule's `memory`. The node has the last account."""
 
-    def __init__(self, memory: dict[str, Any], around: Geometry) -> None:
-        self._memory, self._around = memory, around
+    def __init__(self, memory: dict[str, Any], around: Geometry, delta_max: float) -> None:
+        self._memory, self._around, self._delta_max = memory, around, delta_max
         # An agent does not answer for the peer that it replaces, nor that peer for it.
         self._names = [
             name + "*" * virtual for name, virtual in zip(around.names, around.virtual.tolist(), strict=True)
@@ -54,16 +57,30 @@ class WorkBooks:
     def enter(self, shares: Array, shrink: Array, trust: Array) -> None:
         """Book the round in which the model moves to h + Σ share_j u_j. Each u_j counts at its bounded length."""
         around, memory = self._around, self._memory
-        if not around.step:
+        if not around.step or self._healing():
             return
         own = float(around.step**2 - around.pull @ shares)  # ⟨h − x, Δx⟩
         along = around.gram @ shares - around.pull  # ⟨u_j, Δx⟩: what neighbour j does beyond that
-        work, trust = np.concatenate((shrink * along, (0.0,))), np.concatenate((trust, (1.0,)))
+        moved = abs(float(shares @ along) + own)  # ‖Δx‖²
+        work = shrink * along
+        if any(around.lags):
+            # A stale model trails by up to twice its lag in moves. By that excuse a liar can slow training, not halt it.
+            work = np.minimum(work + 2 * np.minimum(around.lags, MAX_LAG) * moved, np.maximum(work, 0.0))
+        work, trust = np.concatenate((work, (0.0,))), np.concatenate((trust, (1.0,)))
         masses = self._weights * trust
         excess = np.where(self._excess > 0, SURPLUS_DECAY, DEFICIT_DECAY) * self._excess
         excess += work - work @ masses / masses.sum()
         self._accounts.update(zip(self._names, zip(excess.tolist(), trust.tolist(), strict=True), strict=True))
         memory["own"] = memory.get("own", 0.0) + own
         memory["progress"] = max(memory.get("progress", TINY), memory["own"])
-        moved = math.sqrt(abs(shares @ along + own)) * weighted_median(around.distances * shrink, masses[:-1])
-        memory["path"] = PATH_DECAY * memory.get("path", 0.0) + moved
+        typical = weighted_median(around.distances * shrink, masses[:-1])
+        memory["path"] = PATH_DECAY * memory.get("path", 0.0) + typical * math.sqrt(moved)
+
+    def _healing(self) -> bool:
+        """Whether more neighbours than can be liars have lately come back. After a partition, no work is in scale."""
+        around = self._around
+        present = float(around.weights @ ~around.virtual)
+        settled = self._memory["settled"] = min(
+            present, self._memory.get("settled", present) + HEALING * self._weights[-1]
+        )
+        return bool(present - settled > self._delta_max)

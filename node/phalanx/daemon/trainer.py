@@ -56,6 +56,7 @@ class Trainer:
             self.replicas[frame.sender].apply(frame.chunks, full=not frame.base)
             self._replica_rounds[frame.sender] = frame.round
         halves, virtual = {name: self.replicas[name].vector for name in decision.present}, decision.virtual
+        lags = {name: max(0, decision.round - self._replica_rounds[name]) for name in halves}
         if self.steward.memory.recording:
             exact = [name for name in halves.keys() - virtual.keys() if self._replica_rounds[name] == decision.round]
             self.steward.remember(decision.round, {name: halves[name] for name in exact})
@@ -63,7 +64,7 @@ class Trainer:
             local = {name: each.learner.half for name, (each, _) in self._seats.items() if name not in halves}
             halves, virtual = halves | local, virtual | dict.fromkeys(local.keys() - {self.node.name}, self.node.name)
         for participant, _ in self._seats.values():
-            participant.mix(decision.round, halves, virtual, last)
+            participant.mix(decision.round, halves, virtual, lags, last)
 
     def state(self, round: int) -> Checkpoint:
         """A copy of all that is needed to go on from `round`."""
