@@ -65,3 +65,8 @@ def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
 def test_sites_that_were_apart_or_slow_are_not_taken_for_liars(fault):
     sections = {"rounds": 400, "faults": [fault], "fill_in": {"method": "drop"}}
     assert accuracy(6, **sections)[0] > accuracy(6, "mean", **sections)[0] - 0.02
+
+
+def test_a_class_that_arrives_after_the_others_have_converged_is_learned():
+    late = [{"kind": "freeze", "node": "node-2", "round": 0, "rounds": 700}]
+    assert accuracy(4, rounds=900, task={"name": f"{TASKS}:corners"}, faults=late, fill_in={"method": "drop"})[0] > 0.95

@@ -14,6 +14,8 @@ from phalanx.aggregation.vectors import Array
 from phalanx.aggregation.work import WorkBooks
 
 STEP_DECAY = 0.99
+LEAST_STRIDE = 0.15
+"""Of the longest step so far. Sites that have nothing left to learn must still hear one that brings a new class."""
 LEAST_STEPS_AWAY = 5.0
 STEPS_PER_EDGE = 1.5
 """Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
@@ -59,7 +61,9 @@ class RemoveThenClipPlus(Rule):
         """Step 1. The factors that cut each offset to a length that no liar can choose."""
         bound = math.inf
         if around.step is not None:
-            stride = self.memory["step"] = max(around.step, STEP_DECAY * self.memory.get("step", 0.0))
+            longest = self.memory["longest"] = max(around.step, self.memory.get("longest", 0.0))
+            stride = max(around.step, STEP_DECAY * self.memory.get("step", 0.0), LEAST_STRIDE * longest)
+            self.memory["step"] = stride
             bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
         if self.delta_max:
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]

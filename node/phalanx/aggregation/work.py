@@ -64,7 +64,7 @@ class WorkBooks:
         moved = abs(float(shares @ along) + own)  # ‖Δx‖²
         work = shrink * along
         if any(around.lags):
-            # A stale model trails by up to twice its lag in moves. By that excuse a liar can slow training, not halt it.
+            # A stale model trails by up to twice its lag in moves. A liar gains a slowdown, not a halt.
             work = np.minimum(work + 2 * np.minimum(around.lags, MAX_LAG) * moved, np.maximum(work, 0.0))
         work, trust = np.concatenate((work, (0.0,))), np.concatenate((trust, (1.0,)))
         masses = self._weights * trust
