@@ -1,25 +1,23 @@
-"""The baseline with no TLS, no robust rule and no fault tolerance: `python benchmarks/gloo.py SIZE ROUNDS`."""
+"""One node of the baseline with no TLS, no robust rule and no fault tolerance. speed.py starts it."""
 
-import json
 import os
 import sys
-import tempfile
 import time
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 from workload import NODES, WARM_UP, build
 
 from phalanx.daemon.process import tune_allocator
 
 
-def node(rank: int, size: str, rounds: int, rendezvous: str) -> None:
+def node(size: str, rounds: int, rank: int, first: str) -> None:
     tune_allocator()
     model, step = build(size, rank)
     vector = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     torch.nn.utils.vector_to_parameters(vector, model.parameters())
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=NODES)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if first.startswith("127.") else "wan"
+    dist.init_process_group("gloo", init_method=f"tcp://{first}", rank=rank, world_size=NODES)
     inboxes = {peer: torch.empty_like(vector) for peer in range(NODES) if peer != rank}
     for round in range(rounds):
         if round == WARM_UP:
@@ -33,11 +31,10 @@ def node(rank: int, size: str, rounds: int, rendezvous: str) -> None:
             vector.add_(inbox)
         vector.div_(NODES)
     if rank == 0:
-        print(json.dumps({"rounds_per_second": (rounds - WARM_UP) / (time.perf_counter() - began)}))
+        print("pace", (rounds - WARM_UP) / (time.perf_counter() - began))
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        spawn(node, (sys.argv[1], int(sys.argv[2]), f"{folder}/rendezvous"), NODES)
+    node(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

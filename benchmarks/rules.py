@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_file", type=Path)
     parser.add_argument("tables", nargs="+", choices=["calm", "hard", "field", "cnn"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[31, 32, 33])
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a rule.")
     options = parser.parse_args()
     bench, rules = Bench(options.run_file, options.seeds, options.cache), ["oracle", "rtc+", "rtc"]

@@ -26,6 +26,8 @@ class Wan:
         self.addresses = [f"10.77.0.{index + 1}" for index in range(hosts)]
         self.cut_off: set[int] = set()
         """The hosts on the far side of a partition."""
+        self.carried = 0
+        """Bytes delivered so far."""
         self._names = [f"phx{os.getpid()}h{index}" for index in range(hosts)]
         self._delay, self._loss, self._megabits, self._mtu = delay, loss, megabits, mtu
         self._devices: list[int] = []
@@ -76,4 +78,4 @@ class Wan:
                     heapq.heappush(flying, (free_at[source] + self._delay, target, packet))
             while flying and flying[0][0] <= time.monotonic():
                 _, target, packet = heapq.heappop(flying)
-                os.write(self._devices[target], packet)
+                self.carried += os.write(self._devices[target], packet)
