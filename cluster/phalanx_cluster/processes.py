@@ -111,5 +111,9 @@ class LocalProcesses:
         for other in self._pipes:
             other.close()
         os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
-        torch.set_num_threads(max(1, (os.cpu_count() or 1) // len(self._identities)))
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // len(self._identities)))
+        if sys.platform == "linux" and cores < len(self._identities):
+            # Otherwise every message that arrives throws a busy node off its core, and out of its cache.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         member.main(self._run, self._identities[name], self._folder / name, over, pipe)

@@ -1,6 +1,8 @@
 """The two passes that a rule makes over whole models, each in tiles that stay in cache."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -8,8 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[np.float64]
-TILE_FLOATS = 1 << 18
-"""The floats held at once, over all rows: 1 MiB."""
+TILE_FLOATS = 1 << 20
+"""The floats held at once, over all rows: 4 MiB. With smaller tiles, torch's cost per call outweighs the gain."""
+
+
+def tiles(rows: Sequence[Tensor], width: int) -> Iterable[Sequence[Tensor]]:
+    """The same `width` columns of every row, span after span."""
+    return [rows] if rows[0].numel() <= width else zip(*(row.split(width) for row in rows), strict=True)
 
 
 def gram(origin: Tensor, rows: Sequence[Tensor]) -> Array:
@@ -19,7 +26,7 @@ def gram(origin: Tensor, rows: Sequence[Tensor]) -> Array:
     An entry is non-finite only if one of its two rows is.
     """
     products = _gram(origin, rows, origin.dtype)
-    if np.isfinite(products).all():
+    if math.isfinite(sum(products.diagonal().tolist())):
         return products
     # Float32 squares overflow near 1e19, and such a row must still rank as the farthest.
     return _gram(origin, rows, torch.float64)
@@ -27,12 +34,12 @@ def gram(origin: Tensor, rows: Sequence[Tensor]) -> Array:
 
 def _gram(origin: Tensor, rows: Sequence[Tensor], dtype: torch.dtype) -> Array:
     width = max(1024, TILE_FLOATS // len(rows))
-    if len(origin) <= width:
-        offsets = torch.stack(list(rows)).to(dtype).sub_(origin)
+    if origin.numel() * len(rows) <= TILE_FLOATS // 4 and dtype == origin.dtype:
+        offsets = torch.stack(list(rows)).sub_(origin)
         return (offsets @ offsets.T).numpy(force=True).astype(np.float64)
-    offsets = origin.new_empty((len(rows), width), dtype=dtype)
+    offsets = origin.new_empty((len(rows), min(width, len(origin))), dtype=dtype)
     products = []
-    for centre, *pieces in zip(origin.to(dtype).split(width), *(row.split(width) for row in rows), strict=True):
+    for centre, *pieces in tiles([origin.to(dtype), *rows], width):
         tile = offsets[:, : len(centre)]
         for piece, offset in zip(pieces, tile, strict=True):
             torch.sub(piece, centre, out=offset)
@@ -42,11 +49,9 @@ def _gram(origin: Tensor, rows: Sequence[Tensor], dtype: torch.dtype) -> Array:
 
 def combine(origin: Tensor, rows: Sequence[Tensor], shares: Array, out: Tensor) -> None:
     """`out ← origin + Σ share · (row − origin)`. A row with no share is not read, so it may hold anything."""
-    used = [(row, share) for row, share in zip(rows, shares.tolist(), strict=True) if share]
-    rest = 1 - sum(share for _, share in used)
-    width = TILE_FLOATS // 4
-    for start in range(0, len(origin), width):
-        span = slice(start, start + width)
-        tile = torch.mul(origin[span], rest, out=out[span])
-        for row, share in used:
-            tile.add_(row[span], alpha=share)
+    weights = shares.tolist()
+    used, weights = list(compress(rows, weights)), list(filter(None, weights))
+    for tile, centre, *pieces in tiles([out, origin, *used], TILE_FLOATS // 4):
+        torch.mul(centre, 1 - sum(weights), out=tile)
+        for piece, weight in zip(pieces, weights, strict=True):
+            tile.add_(piece, alpha=weight)

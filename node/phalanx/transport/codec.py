@@ -13,7 +13,7 @@ from torch import Tensor
 
 BLOCK = 256
 """Values that share a scale."""
-TILE_BLOCKS = 256
+TILE_BLOCKS = 1024
 """Blocks worked on at once, so that every pass after the first finds them in cache."""
 CHANGE_CHUNK = 1 << 20
 FULL_CHUNK = 1 << 18
@@ -28,22 +28,43 @@ def chunk_sizes(size: int, full: bool) -> list[int]:
     return [(BLOCK + 2) * math.ceil(count / BLOCK) for count in counts]
 
 
-class _Chunk:
-    """Views, made once, of one chunk's part of a replica and of the buffer that its bytes pass through."""
+class _Tile:
+    """Views, made once, of some blocks of a replica, of their bytes, and of scratch space."""
 
-    def __init__(self, blocks: Tensor, buffer: Tensor, scratch: Tensor) -> None:
+    def __init__(self, blocks: Tensor, size: int, values: Tensor, scales: Tensor, scratch: Tensor) -> None:
+        self._blocks, self._values, self._scales, self._change = blocks, values, scales, scratch[: len(blocks)]
+        self._vector, self._flat_change = blocks.view(-1)[:size], self._change.view(-1)[:size]
+        self._padding = self._change.view(-1)[size:] if size < blocks.numel() else None
+
+    def apply(self) -> None:
+        self._blocks.addcmul_(self._change.copy_(self._values), self._scales)
+
+    def follow(self, target: Tensor) -> None:
+        change = self._change
+        torch.sub(target, self._vector, out=self._flat_change)
+        if self._padding is not None:
+            self._padding.zero_()
+        # Dividing by 126 leaves room for rounding the scale down to bfloat16.
+        largest = change.abs().amax(dim=1, keepdim=True)
+        scales = largest.copy_(self._scales.copy_(largest.clamp_min_(1e-30).div_(126)))
+        self._values.copy_(change.div_(scales).round_())
+        self._blocks.addcmul_(change, scales)
+
+
+class _Chunk:
+    """One chunk's tiles, and the buffer that its bytes pass through. The replica has `size` values from here on."""
+
+    def __init__(self, blocks: Tensor, size: int, buffer: Tensor, scratch: Tensor) -> None:
         count = len(blocks)
         self.buffer = buffer[: count * (BLOCK + 2)]
         self.host = self.buffer.cpu()
         """The same memory, unless the replica is on an accelerator."""
-        self.bytes = self.host.numpy()
+        self.bytes = self.host.numpy().data
         values = buffer[: count * BLOCK].view(torch.int8).view(count, BLOCK)
         self.scales = buffer[count * BLOCK : count * (BLOCK + 2)].view(torch.bfloat16).view(count, 1)
+        spans = (slice(start, start + TILE_BLOCKS) for start in range(0, count, TILE_BLOCKS))
         self.tiles = [
-            (replica, tile_values, tile_scales, scratch[: len(replica)])
-            for replica, tile_values, tile_scales in zip(
-                blocks.split(TILE_BLOCKS), values.split(TILE_BLOCKS), self.scales.split(TILE_BLOCKS), strict=True
-            )
+            _Tile(blocks[span], size - span.start * BLOCK, values[span], self.scales[span], scratch) for span in spans
         ]
 
 
@@ -55,7 +76,12 @@ class Replica:
         self.vector = self._blocks.view(-1)[:size]
         buffer = self._blocks.new_empty(chunk_sizes(size, full=False)[0], dtype=torch.uint8)
         scratch = self._blocks.new_empty(min(TILE_BLOCKS, len(self._blocks)), BLOCK)
-        self._chunks = [_Chunk(blocks, buffer, scratch) for blocks in self._blocks.split(CHANGE_CHUNK // BLOCK)]
+        self._chunks = [
+            _Chunk(blocks, size - index * CHANGE_CHUNK, buffer, scratch)
+            for index, blocks in enumerate(self._blocks.split(CHANGE_CHUNK // BLOCK))
+        ]
+        self._target: Tensor | None = None
+        self._pieces: Sequence[Tensor] = ()
 
     def apply(self, chunks: Sequence[bytes], full: bool) -> None:
         if full:
@@ -63,11 +89,11 @@ class Replica:
                 part.copy_(torch.from_numpy(np.frombuffer(data, "<f4").copy()))
             return
         for chunk, data in zip(self._chunks, chunks, strict=True):
-            chunk.bytes[:] = np.frombuffer(data, np.uint8)
+            chunk.bytes[:] = data
             if chunk.host is not chunk.buffer:
                 chunk.buffer.copy_(chunk.host)
-            for replica, values, scales, scratch in chunk.tiles:
-                replica.addcmul_(scratch.copy_(values), scales)
+            for tile in chunk.tiles:
+                tile.apply()
 
     def dump(self) -> list[bytes]:
         """The chunks of a full frame."""
@@ -79,21 +105,12 @@ class Replica:
         Returns None, and leaves the replica meaningless, if the change is not finite.
         """
         chunks = []
-        pieces = iter(target.split(TILE_BLOCKS * BLOCK))
+        if target is not self._target:
+            self._target, self._pieces = target, target.split(TILE_BLOCKS * BLOCK)
+        pieces = iter(self._pieces)
         for chunk in self._chunks:
-            for replica, values, scales, change in chunk.tiles:
-                piece = next(pieces)
-                if len(piece) == replica.numel():
-                    torch.sub(piece.view_as(replica), replica, out=change)
-                else:
-                    flat = change.view(-1)
-                    torch.sub(piece, replica.view(-1)[: len(piece)], out=flat[: len(piece)])
-                    flat[len(piece) :] = 0
-                # Dividing by 126 leaves room for rounding the scale down to bfloat16.
-                largest = change.abs().amax(dim=1, keepdim=True)
-                scale = scales.copy_(largest.clamp_min_(1e-30).div_(126)).float()
-                values.copy_(change.div_(scale).round_())
-                replica.addcmul_(change, scale)
+            for tile in chunk.tiles:
+                tile.follow(next(pieces))
             if not math.isfinite(chunk.scales.max()):
                 return None
             if chunk.host is not chunk.buffer:
