@@ -159,6 +159,7 @@ class Node:
 
     def conclude(self, ending: Ending) -> Result:
         self.trainer.agents.close()
+        self.trainer.replicas.clear()  # Makes room for the copies that are about to be saved.
         round, started = min(self.round, self.trainer.node.rounds), self.exchange.rounds.started
         epsilon = self._ledger.close() if self._ledger and (started or ending != "stopped") else None
         if self._folder and started:
