@@ -52,7 +52,7 @@ class Record:
         self.nodes[node] = NodeRecord(state, result.round, result.score.accuracy, result)
 
     def summary(self) -> dict[str, Any]:
-        """The contents of summary.json, which docs/cluster.md describes."""
+        """The contents of summary.json, which docs/quick-start.md describes."""
         finished = {
             name: node.result
             for name in self.run.honest

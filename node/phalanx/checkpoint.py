@@ -1,4 +1,4 @@
-"""Checkpoints on disk. Each is one safetensors file whose header holds JSON; docs/checkpoints.md has the format."""
+"""Checkpoints on disk. Each is one safetensors file whose header holds JSON; docs/stored-data.md has the format."""
 
 import hashlib
 import json

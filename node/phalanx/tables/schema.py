@@ -31,12 +31,12 @@ def infer(sheet: Sheet, task: TaskSection) -> Schema:
     for column in sheet.cells:
         if column.name in skipped:
             continue
-        numeric, distinct = numbers.share(column) > 0.5, cells.categories(column).n_unique()
-        if cells.categories(column).is_in(cells.MISSING).all():
+        spellings = None if numbers.share(column) > 0.5 else cells.categories(column.unique())
+        if spellings is not None and spellings.is_in(cells.MISSING).all():
             continue
-        if numeric and not (distinct == len(column) and IDENTIFIER.fullmatch(column.name)):
+        if spellings is None and not (IDENTIFIER.fullmatch(column.name) and column.n_unique() == len(column)):
             columns[sheet.headers[column.name]] = _scaling(numbers.read(column))
-        elif not numeric and distinct <= min(MAX_CATEGORIES, max(10, len(column) // 2)):
+        elif spellings is not None and spellings.n_unique() <= min(MAX_CATEGORIES, max(10, len(column) // 2)):
             columns[sheet.headers[column.name]] = Column(categories=_spellings(column))
         else:
             log.warning("%s: leaving out %r, an identifier or free text", sheet.path.name, sheet.headers[column.name])
@@ -58,7 +58,8 @@ def _label(sheet: Sheet, column: pl.Series, numbers: Numbers, target: str | None
 
 def _spellings(column: pl.Series) -> list[str]:
     """One spelling of each category, in the order of their folded forms."""
-    both = pl.DataFrame({"written": column, "folded": cells.categories(column)})
+    written = column.unique(maintain_order=True)
+    both = pl.DataFrame({"written": written, "folded": cells.categories(written)})
     both = both.filter(~pl.col("folded").is_in(cells.MISSING)).unique("folded", keep="first").sort("folded")
     return both["written"].to_list()
 
@@ -122,7 +123,8 @@ def _folded(names: list[str]) -> list[str]:
 
 
 def _codes(sheet: Sheet, column: pl.Series, categories: list[str]) -> pl.Series:
-    known, folded = _folded(categories), cells.categories(column)
+    known, written = _folded(categories), column.unique()
+    folded = column.replace_strict(written, cells.categories(written))
     if len(set(known)) < len(known):
         raise PhalanxError(f"task.schema lists a category of {column.name!r} twice")
     codes = folded.replace_strict(known, list(range(len(known))), default=None, return_dtype=pl.Int64)

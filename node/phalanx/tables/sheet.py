@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import polars as pl
@@ -103,8 +104,7 @@ def _find_header(path: Path, text: str, expected: Collection[str]) -> tuple[str,
 def _parse(path: Path, text: str, separator: str, skipped: int, width: int) -> pl.DataFrame:
     """The rows under the header. One more column gathers whatever a row has beyond the header's width."""
     # Python's reader accepts what spreadsheets do, such as a space before a quote or a row that stops short.
-    lines = (line[0] for line in re.finditer(r".*\n|.+", text))
-    records = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    records = csv.reader(map(itemgetter(0), re.finditer(r".*\n|.+", text)), delimiter=separator, skipinitialspace=True)
     schema = {str(index): pl.String for index in range(width + 1)}
     parts = [pl.DataFrame(schema=schema)]
     try:
