@@ -53,6 +53,8 @@ def test_the_clean_file_is_encoded_as_documented(encode):
         CLEAN.replace("\n", "\n\n,,,\n"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("well", "well.", 1),
+        CLEAN.replace("well", "\N{FULLWIDTH LATIN SMALL LETTER W}ell", 1),
         CLEAN.replace("no,", ' "No",').replace("ill", "ILL").replace("age", " Age"),
         CLEAN.replace(",,no", ",N/A,no").replace(",,ill", ",NA,ill"),
         "\n".join(",".join(reversed(line.split(","))) for line in CLEAN.splitlines()),
@@ -61,6 +63,11 @@ def test_the_clean_file_is_encoded_as_documented(encode):
 )
 def test_a_file_as_people_save_it_gives_the_same_tensors(encode, text):
     assert encode(text) == encode(CLEAN)
+
+
+def test_an_accent_is_one_letter_however_it_is_stored(encode):
+    composed = CLEAN.replace("well", "guéri")
+    assert encode(composed.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1)) == encode(composed)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def categories(column: pl.Series) -> pl.Series:
-    """Each cell as it is compared: folded, and with 1.0 the same as 1."""
-    return column.str.to_lowercase().str.replace_all(r"\s+", " ").str.replace(r"^(-?\d+)[.,]0{1,2}$", "$1")
+    """Each cell as it is compared: folded, with no closing full stop, and with 1.0 the same as 1."""
+    folded = column.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"[\s\x00]+", " ").str.strip_chars()
+    return folded.str.replace(r"(\pL)\.$", "$1").str.replace(r"^(-?\d+)[.,]0{1,2}$", "$1")
 
 
 class Numbers:

@@ -119,7 +119,7 @@ def canonical(schema: Schema) -> str:
 
 
 def _folded(names: list[str]) -> list[str]:
-    return cells.categories(pl.Series(names).str.strip_chars()).to_list()
+    return cells.categories(pl.Series(names)).to_list()
 
 
 def _codes(sheet: Sheet, column: pl.Series, categories: list[str]) -> pl.Series:

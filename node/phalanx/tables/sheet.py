@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
@@ -20,8 +21,8 @@ MAX_COLUMNS = 20_000
 
 
 def fold(name: str) -> str:
-    """The form in which names are compared: letter case and spacing do not count."""
-    return " ".join(name.split()).lower()
+    """The form in which names are compared: letter case, spacing and Unicode form do not count."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).lower()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,26 @@
+"""What earlier releases wrote still opens."""
+
+import shutil
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from phalanx import runfile, tasks, topology
+from phalanx.daemon.folder import Folder
+from phalanx.daemon.trainer import Trainer
+from phalanx.learning import algorithms
+
+
+def test_a_format_1_folder_resumes_whole(tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored")
+    run, events = runfile.load(stored / "run.toml", []), []
+    learner = algorithms.create(tasks.build(run, "node-0"), run.training, (run.seed, 0))
+    trainer = Trainer(run, topology.build(run), "node-0", learner, events.append)
+
+    assert Folder(stored / "node-0", trainer, events.append).resume().round == 60
+    assert [event.kind for event in events] == ["resumed"]
+    assert learner.position == 60 and learner.momentum.any()
+    assert [window.rounds for window in trainer.steward.memory.about("node-2")] == [1, 1, 2, 4]
+    final = load_file(stored / "node-0" / "model.safetensors")
+    assert all(tensor.equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
+    assert trainer.step(60, frozenset())
