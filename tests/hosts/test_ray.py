@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,8 @@ def destroy(process):
 def ray():
     """Yields the words that run a command inside the namespace, and the second Ray node's process."""
     name = f"phxray{os.getpid()}"
-    inside = ["ip", "netns", "exec", name, "env", "RAY_USAGE_STATS_ENABLED=0"]
+    token = ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex()}"]
+    inside = ["ip", "netns", "exec", name, "env", "RAY_USAGE_STATS_ENABLED=0", *token]
     with contextlib.ExitStack() as stack:
         subprocess.run(["ip", "netns", "add", name], check=True)
         stack.callback(subprocess.run, ["ip", "netns", "delete", name])

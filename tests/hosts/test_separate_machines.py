@@ -7,7 +7,7 @@ from statistics import fmean
 
 from wan import Wan
 
-from tests.support import PHALANX, SORTED_DIGITS, cluster, phalanx, wait_for
+from tests.support import PHALANX, SORTED_DIGITS, cluster, fault, phalanx, wait_for
 
 NAMES = ["alice", "bob", "carol", "dave", "erin"]
 RUN = f"rounds = 600\n{SORTED_DIGITS}"
@@ -29,7 +29,10 @@ def prepare(folder, wan):
 
 
 def test_five_hosts_train_through_delay_loss_a_partition_and_a_destroyed_host(tmp_path):
-    local = cluster(tmp_path / "local", f"network.nodes = 5\n{RUN}")["accuracy"]["mean"]
+    whole, local = (
+        cluster(tmp_path / name, f"network.nodes = 5\n{RUN}{death}")["accuracy"]["mean"]
+        for name, death in (("whole", ""), ("local", fault("kill", 300, node="node-2")))
+    )
     with Wan(5, delay=0.05, loss=0.01) as wan:
         prepare(tmp_path, wan)
 
@@ -73,7 +76,7 @@ def test_five_hosts_train_through_delay_loss_a_partition_and_a_destroyed_host(tm
     folders = [tmp_path / name / "runs" / "run" / name for name in NAMES if name != "carol"]
     assert any('"agent-started", "peer": "carol"' in (folder / "events.jsonl").read_text() for folder in folders)
     accuracy = fmean(json.loads((folder / "result.json").read_text())["score"]["accuracy"] for folder in folders)
-    print(f"accuracy {accuracy:.2%}, against {local:.2%} on one machine")
+    print(f"accuracy {accuracy:.2%}, against {local:.2%} on one machine, or {whole:.2%} with no death")
     assert accuracy > local - 0.01
 
 
