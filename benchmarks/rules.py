@@ -29,19 +29,7 @@ HARD: Sweep = {
     "centred-ascent": [(1, 0), (0.5, 0.35), (1, 0.7)],
     **{attack: [(1, 0)] for attack in ("anchor", "label-flip", "adaptive")},
 }
-FIELD = [
-    "scclip",
-    "scclip-oracle",
-    "cs+",
-    "rfa",
-    "ios",
-    "ubar",
-    "trimmed-mean",
-    "median",
-    "krum",
-    "rfa/nnm",
-    "rfa/bucketing",
-]
+FIELD = ["scclip", "scclip-oracle", "cs+", "rfa", "ios", "ubar", "trimmed-mean", "median", "krum", "rfa/nnm"]
 
 
 def complete(nodes: int) -> list[str]:
@@ -81,7 +69,7 @@ class Bench:
             rule: [min(mean[rule, attack, point] for point in sweep[attack]) for attack in sweep] for rule in rules
         }
         return [
-            [group, rule, *(f"{each:.1f}" for each in row), f"{min(worst[rules[0]]) - min(row):.1f}"]
+            [group, rule, *(f"{each:.1f}" for each in row), f"{min(worst[rules[0]]) - min(row):z.1f}"]
             for rule, row in worst.items()
         ]
 
