@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/phalanx demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-hosts: install  # Needs root, for network namespaces.
 	$(BIN)/pytest -o addopts=--import-mode=importlib -s tests/hosts

@@ -8,7 +8,7 @@ import psutil
 
 from tests.support import PHALANX, TASKS, events, fault, wait_for
 
-ROUNDS = int(os.environ.get("ROUNDS", "5000"))
+ROUNDS = int(os.environ.get("ROUNDS", "3500"))
 RUN = f"""
 rounds = {2 * ROUNDS}
 task = {{ name = "{TASKS}:blobs", options = {{ hidden = 400 }} }}

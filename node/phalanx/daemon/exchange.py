@@ -131,9 +131,9 @@ class Exchange:
     async def close(self, goodbye: Goodbye) -> None:
         members = self.rounds.membership.members.items()
         audience = [name for name, member in members if member.state is State.ALIVE]
-        await self.links.close(goodbye, audience, self.rounds.deadline.seconds)
         if self._timer:
-            self._timer.cancel()
+            self._timer.cancel()  # From here on, silence says nothing about anyone.
+        await self.links.close(goodbye, audience, self.rounds.deadline.seconds)
 
     # What the links report
 
