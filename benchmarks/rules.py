@@ -15,6 +15,7 @@ from phalanx import runfile
 from phalanx.config import Run
 from phalanx_cluster.experiments import grid
 
+Point = tuple[str, tuple[float, float]]
 Sweep = dict[str, list[tuple[float, float]]]
 """For each attack, the (strength, noise) pairs to try."""
 
@@ -77,24 +78,43 @@ class Bench:
         rows = [row for group, settings in groups.items() for row in self.rows(group, settings, rules, sweep)]
         print(grid.table(["Group", "Rule", *sweep, "Worst gap"], rows), flush=True)
 
+    def ranking(self, settings: list[str], rivals: Sequence[str], sweep: Sweep) -> None:
+        """Each rule at its worst. A rival's worst is found on the first seed alone, which can only flatter it."""
+        points = [(attack, point) for attack in sweep for point in sweep[attack]]
+
+        def worst(rule: str, among: Sequence[Point], seeds: Sequence[int]) -> tuple[float, Point]:
+            runs = {(each, seed): self.run(settings, rule, *each, seed) for each, seed in product(among, seeds)}
+            outcomes = grid.play(runs, self._cache)
+            return min((fmean(outcomes[each, seed].accuracy for seed in seeds), each) for each in among)
+
+        bound, found = worst("oracle", points, self._seeds)[0], {"rtc+": worst("rtc+", points, self._seeds)}
+        for rule in rivals:
+            found[rule] = worst(rule, [worst(rule, points, self._seeds[:1])[1]], self._seeds)
+        rows = [
+            [rule, f"{attack} × {point[0]}", f"{accuracy:.1f}", f"{bound - accuracy:z.1f}"]
+            for rule, (accuracy, (attack, point)) in found.items()
+        ]
+        print(grid.table(["Rule", "Worst attack", "Accuracy", "Gap"], rows), flush=True)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_file", type=Path)
     parser.add_argument("tables", nargs="+", choices=["calm", "hard", "field", "cnn"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[31, 32, 33])
+    parser.add_argument("--cnn-rivals", nargs="+", default=["rtc", *FIELD])
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a rule.")
     options = parser.parse_args()
-    bench, rules = Bench(options.run_file, options.seeds, options.cache), ["oracle", "rtc+", "rtc"]
+    bench = Bench(options.run_file, options.seeds, options.cache)
     if "calm" in options.tables:
         bench.table(CALM, ["mean", "rtc+", "rtc"], {"none": [(1, 0)]})
     if "hard" in options.tables:
-        bench.table(GROUPS, rules, PAPER | HARD)
+        bench.table(GROUPS, ["oracle", "rtc+", "rtc"], PAPER | HARD)
     if "field" in options.tables:
-        bench.table({"30 nodes, 5 attackers": []}, rules + FIELD, PAPER)
+        bench.ranking([], ["rtc", *FIELD], PAPER)
     if "cnn" in options.tables:
         strongest = {attack: PAPER[attack][-1:] for attack in ("ipm", "alie", "dissensus", "mimic", "huge")}
-        bench.table({"CNN, 5 attackers": ["task.model=cnn"]}, [*rules, "scclip-oracle", "cs+", "ios"], strongest)
+        bench.ranking(["task.model=cnn"], options.cnn_rivals, strongest)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def _run(name: str, algorithm: str, method: str, seed: int, data: Path | None, r
 def reproduce(folder: Path, data: Path | None, seeds: range, quick: bool) -> str:
     names = ["iris"] if quick else list(NODES)
     cells = product(names, TRAINING, METHODS, seeds)
-    outcomes = grid.play({cell: _run(*cell, data, 80 if quick else 300) for cell in cells}, folder / "cache")
+    outcomes = grid.play({cell: _run(*cell, data, 50 if quick else 300) for cell in cells}, folder / "cache")
     rows = []
     for name in names:
         panels = {

@@ -19,7 +19,7 @@ def _run(figure: int, attack: str, rule: str, seed: int, data: Path | None, quic
     return Run.model_validate(
         {
             "seed": seed,
-            "rounds": 20 if quick else 300,
+            "rounds": 10 if quick else 300,
             "task": {
                 "name": "digits" if quick else "mnist",
                 "data": None if quick else data,
