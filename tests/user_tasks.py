@@ -103,3 +103,10 @@ def tokens(node):
 def twins(node):
     """Two sites with like data, and a third with its own."""
     return corners(phalanx.NodeInfo(node.name, [0, 3, 1][node.index], node.count))
+
+
+def shared_class(node):
+    """Node 2 holds class 0 alone. It is an eighth of every other node's one batch."""
+    labels = (torch.arange(32) >= (32 if node.index == 2 else 4)).long()
+    inputs = torch.randn(32, 8, generator=torch.Generator().manual_seed(node.index)) / 4 + labels[:, None]
+    return phalanx.Task(model=nn.Linear(8, 2), train=TensorDataset(inputs, labels), test=None)

@@ -90,6 +90,12 @@ def test_where_inversion_cannot_help_the_peer_is_dropped_with_the_reason(section
     assert reason in refusal["reason"] and not events(summary, "agent-started")
 
 
+def test_a_class_that_the_survivors_hold_between_them_is_left_to_their_real_rows():
+    summary = simulated(KILL, rounds=50, task={"name": f"{TASKS}:shared_class"}, network={"nodes": 7})
+    [refusal] = events(summary, "no-agent")
+    assert "no class that the survivors lack" in refusal["reason"]
+
+
 def test_the_next_host_takes_over_and_the_agent_retires_when_the_peer_returns():
     first, second, *_ = hosts.order(topology.build(Run.model_validate({"network": {"nodes": 5}})), "node-2")
     summary = simulated(DIGITS + fault("kill", 8, node="node-2", rounds=200) + fault("kill", 80, node=first))

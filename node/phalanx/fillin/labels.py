@@ -8,8 +8,11 @@ from phalanx.fillin.evidence import Evidence, Unfit
 PROBE_ROWS = 64
 LEAST_SHARE = 0.2
 """As a share of the largest class. Smaller ones are mostly sampling noise."""
-LEAST_NEWS = 0.2
-"""The share of the peer's data that must be in classes of which it held three times as much as any survivor."""
+NOVELTY, LEAST_NEWS = 2.5, 0.2
+"""This share of the peer's data must lie beyond NOVELTY times what the survivors together hold of each class.
+Where they hold more, their real rows teach a class better than synthetic ones do."""
+LEAST_KNOWN = 0.05
+"""A survivor's smaller shares cannot be told from error, which would add up over many survivors."""
 
 
 def label_shares(evidence: Evidence, classes: int) -> Tensor:
@@ -29,10 +32,13 @@ def label_shares(evidence: Evidence, classes: int) -> Tensor:
     if trace.own_length:
         scale = float(evidence.gradient(trace.model, evidence.inputs, evidence.targets).norm()) / trace.own_length
 
+    def estimate(gradient: Tensor) -> Tensor:
+        shares: Tensor = unmix @ (scale * output_part(gradient) - pure.mean(dim=0)) + 1 / classes
+        return shares.nan_to_num()
+
     def read(gradient: Tensor) -> Tensor:
-        part = output_part(gradient)
-        push = contrasts @ part
-        shares: Tensor = unmix @ (scale * part - pure.mean(dim=0)) + 1 / classes if trace.exact else push
+        push = contrasts @ output_part(gradient)
+        shares = estimate(gradient) if trace.exact else push
         # p̄ is the host's, not the sender's, so only a class whose output was pushed up is surely there.
         shares = (shares * (push > 0) * (shares >= LEAST_SHARE * shares.max())).nan_to_num().relu()
         return shares / shares.sum().clamp_min(1e-30)
@@ -43,7 +49,8 @@ def label_shares(evidence: Evidence, classes: int) -> Tensor:
         else sum((each.rounds * each.gradient for each in evidence.traces[1:]), trace.gradient)
     )
     own = torch.bincount(evidence.targets.cpu().long(), minlength=classes) / len(evidence.targets)
-    known = torch.stack([own, *map(read, evidence.survivors)]).amax(dim=0)
-    if (shares - 3 * known).relu().sum() < LEAST_NEWS:
+    held = torch.stack([own, *map(estimate if trace.exact and not trace.own_length else read, evidence.survivors)])
+    known = (held * (held >= LEAST_KNOWN)).sum(dim=0)
+    if (shares - NOVELTY * known).relu().sum() < LEAST_NEWS:
         raise Unfit("it held no class that the survivors lack")
     return shares.to(inputs.device)
