@@ -24,7 +24,7 @@ from workload import NODES
 from phalanx_cluster.processes import reserve_port
 
 HERE = Path(__file__).parent
-ROUNDS = {"S": 1000, "M": 100, "L": 16}
+ROUNDS = {"S": 1000, "M": 200, "L": 16}
 SLOW_LINK_ROUNDS = {"S": 100, "M": 10, "L": 8}
 Contender = Callable[[str, int, Memory | None], float]
 
