@@ -62,6 +62,9 @@ class Participant:
         learner, resting = self.learner, round >= self.rounds
         # A host speaks for its agents, so one that has lost its own say gets none through them.
         names = [name for name in self.neighbours if name in halves and virtual.get(name) not in self.distrusted]
+        if resting:
+            # With no steps left to pull against it, a straggler's last half-step would draw everyone to itself.
+            names = [name for name in names if round - lags.get(name, 0) >= self.rounds]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
         neighbours = [

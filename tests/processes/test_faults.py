@@ -43,7 +43,7 @@ def test_a_slow_node_is_not_waited_for_and_its_classes_are_still_learned(tmp_pat
     summary = cluster(tmp_path, DIGITS + fault("slow", 20, node="node-0", factor=10))
     assert "node-0" in observed(summary, "late") and not observed(summary, "suspected")
     assert states(summary) == ["finished"] * 6
-    assert summary["nodes"]["node-3"]["recall"]["0"] > 0.8
+    assert summary["nodes"]["node-3"]["recall"]["0"] > 0.8 and summary["accuracy"]["min"] > 0.9
 
 
 @pytest.mark.parametrize(

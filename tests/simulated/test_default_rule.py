@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.config import Run
 from phalanx_cluster.simulator.runner import simulate
-from tests.support import TASKS
+from tests.support import SORTED_DIGITS, TASKS, fault, simulated
 
 
 def accuracy(nodes, rule="rtc+", rounds=200, task=None, **sections):
@@ -70,3 +70,10 @@ def test_sites_that_were_apart_or_slow_are_not_taken_for_liars(fault):
 def test_a_class_that_arrives_after_the_others_have_converged_is_learned():
     late = [{"kind": "freeze", "node": "node-2", "round": 0, "rounds": 700}]
     assert accuracy(4, rounds=900, task={"name": f"{TASKS}:corners"}, faults=late, fill_in={"method": "drop"})[0] > 0.95
+
+
+def test_the_mixing_rounds_do_not_drift_to_a_stragglers_last_half_step():
+    text = f"rounds = 300\nnetwork.nodes = 10\n{SORTED_DIGITS}"
+    slow = fault("slow", 20, node="node-3", factor=13)
+    before, after = (simulated(text + f"mixing_rounds = {rounds}\n" + slow)["accuracy"]["mean"] for rounds in (0, 10))
+    assert after > before - 0.01
