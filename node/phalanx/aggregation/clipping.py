@@ -11,6 +11,8 @@ from phalanx.aggregation.rule import SLACK, Geometry, Rule, Weighing, clip
 class SelfCentredClipping(Rule):
     """SCCLIP (He, Karimireddy and Jaggi). Its radius needs the honest neighbours; the nearest stand in for them."""
 
+    angles = False
+
     def weigh(self, around: Geometry) -> Weighing:
         kept = clip(around.distances, self.radius(around))
         return Weighing(around.weights * kept, kept)

@@ -9,6 +9,8 @@ from phalanx.aggregation.vectors import TILE_FLOATS, Array, tiles
 
 
 class TrimmedMean(Rule):
+    angles = False
+
     def trim(self, around: Geometry) -> int:
         """How many of the k + 1 values go at each end."""
         return min(self.liars(around), len(around.names) // 2)

@@ -6,5 +6,7 @@ from phalanx.aggregation.rule import Geometry, Rule, Weighing
 
 
 class Mean(Rule):
+    angles = False
+
     def weigh(self, around: Geometry) -> Weighing:
         return Weighing(around.weights, np.ones_like(around.weights))

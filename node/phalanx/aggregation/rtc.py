@@ -21,6 +21,8 @@ def remaining(distances: Array, weights: Array, delta_max: float) -> NDArray[np.
 
 
 class RemoveThenClip(Rule):
+    angles = False
+
     def weigh(self, around: Geometry) -> Weighing:
         weights, distances, delta = around.weights, around.distances, self.delta_max
         stays = remaining(distances, weights, delta)

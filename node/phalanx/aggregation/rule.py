@@ -99,6 +99,9 @@ class Models:
 class Rule:
     """One node's rule. Override `weigh`, or `apply` if the result is not a weighted sum of the models."""
 
+    angles = True
+    """A rule that reads neither `Geometry.gram` nor `Geometry.pull` is quicker with this off."""
+
     def __init__(self, delta_max: float) -> None:
         self.delta_max = delta_max
         self.memory: dict[str, Any] = {}
@@ -129,7 +132,7 @@ class Rule:
         """Write the new model to `out`, which may be `before`."""
         verdicts: Verdicts = dict.fromkeys(neighbour.name for neighbour in neighbours)
         halves = [neighbour.half for neighbour in neighbours]
-        gram = vectors.gram(own, [*halves, own if before is None else before])
+        gram = vectors.gram(own, [*halves, own if before is None else before], self.angles)
         if not math.isfinite(gram.trace()):
             finite = np.isfinite(gram.diagonal())
             neighbours = [each for each, sound in zip(neighbours, finite, strict=False) if sound and finite[-1]]
