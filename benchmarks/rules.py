@@ -109,7 +109,9 @@ def main() -> None:
     if "calm" in options.tables:
         bench.table(CALM, ["mean", "rtc+", "rtc"], {"none": [(1, 0)]})
     if "hard" in options.tables:
-        bench.table(GROUPS, ["oracle", "rtc+", "rtc"], PAPER | HARD)
+        for group, settings in GROUPS.items():
+            bench.table({group: settings}, ["oracle", "rtc+"], PAPER | HARD)
+            bench.ranking(settings, ["rtc"], PAPER | HARD)
     if "field" in options.tables:
         bench.ranking([], ["rtc", *FIELD], PAPER)
     if "cnn" in options.tables:
