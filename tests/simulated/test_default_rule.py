@@ -77,3 +77,8 @@ def test_the_mixing_rounds_do_not_drift_to_a_stragglers_last_half_step():
     slow = fault("slow", 20, node="node-3", factor=13)
     before, after = (simulated(text + f"mixing_rounds = {rounds}\n" + slow)["accuracy"]["mean"] for rounds in (0, 10))
     assert after > before - 0.01
+
+
+def test_a_budget_meant_for_liars_that_are_absent_is_not_spent_on_the_honest():
+    text = f"rounds = 200\nnetwork.nodes = 19\naggregation.delta_max = 0.48\n{SORTED_DIGITS}"
+    assert simulated(text, attack={"kind": "nan", "nodes": 9})["accuracy"]["mean"] > 0.9

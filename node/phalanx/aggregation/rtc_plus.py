@@ -67,7 +67,7 @@ class RemoveThenClipPlus(Rule):
             bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
         if self.delta_max:
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
-            left = distances[remaining(distances, weights, self.delta_max)]
+            left = distances[remaining(distances, weights, self._budget(around))]
             bound = min(bound, max(2 * left.max(initial=0.0), self._room(around)))
         return clip(around.distances, bound)
 
@@ -86,7 +86,7 @@ class RemoveThenClipPlus(Rule):
         """
         weights = around.weights * ~around.virtual
         masses = cloud.weighted(weights * trust)
-        budget = max(0.0, self.delta_max - weights @ (1 - trust))
+        budget = max(0.0, self._budget(around) - weights @ (1 - trust))
         farthest_first = (-cloud.centred(masses)[1][:-1]).argsort(kind="stable")
         ranked = masses[farthest_first]
         votes = masses.copy()
@@ -100,6 +100,10 @@ class RemoveThenClipPlus(Rule):
         kept = trust * clip(distances, radius * (1.0 + around.virtual))
         shares = around.weights * kept
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
+
+    def _budget(self, around: Geometry) -> float:
+        """δ, but never half of those present: with many absent, it would leave only the node's nearest twin."""
+        return min(self.delta_max, math.fsum(around.weights.tolist()) / 2)
 
     def _room(self, around: Geometry) -> float:
         """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""

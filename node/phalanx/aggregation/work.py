@@ -16,7 +16,7 @@ from phalanx.aggregation.vectors import Array
 
 TOLERANCE = 1.5
 """How far from the median a neighbour's work may be, in yardsticks."""
-OUTSIDE_TOLERANCE = 8.0
+OUTSIDE_TOLERANCE = 3.0
 """More, below the median, for a neighbour whose model lags because it mixes with other nodes than this one does."""
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
