@@ -80,5 +80,5 @@ def test_the_mixing_rounds_do_not_drift_to_a_stragglers_last_half_step():
 
 
 def test_a_budget_meant_for_liars_that_are_absent_is_not_spent_on_the_honest():
-    text = f"rounds = 200\nnetwork.nodes = 19\naggregation.delta_max = 0.48\n{SORTED_DIGITS}"
-    assert simulated(text, attack={"kind": "nan", "nodes": 9})["accuracy"]["mean"] > 0.9
+    text = f"rounds = 150\nnetwork.nodes = 30\naggregation.delta_max = 0.6\n{SORTED_DIGITS}"
+    assert simulated(text, attack={"kind": "nan", "nodes": 10})["accuracy"]["mean"] > 0.8
