@@ -93,7 +93,7 @@ async def suffer(sites, messages, *overrides):
     for node, result in zip(nodes, results, strict=True):
         assert result.state == "finished" and node.timing.ran == result.round
         assert node.trainer.learner.model.isfinite().all()
-        assert node.timing.longest < 2 * DEADLINE
+        assert node.timing.longest < DEADLINE + 0.6
         assert overrides or result.score.accuracy > 0.85
         assert {event.peer for event in run.watchers[node.name].events} <= {"mallory"}
     assert mallory.written or not list(messages())
