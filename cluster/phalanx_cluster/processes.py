@@ -31,6 +31,10 @@ def enrol(run: Run, addresses: dict[str, str]) -> tuple[Run, dict[str, identity.
     return run.with_peers(peers), identities
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def reserve_port(host: str = "127.0.0.1") -> socket.socket:
     """A bound socket that is not listening.
 
@@ -111,7 +115,7 @@ class LocalProcesses:
         for other in self._pipes:
             other.close()
         os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = usable_cores()
         torch.set_num_threads(max(1, cores // len(self._identities)))
         if sys.platform == "linux" and cores < len(self._identities):
             # Otherwise every message that arrives throws a busy node off its core, and out of its cache.

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import multiprocessing
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ import torch
 from phalanx import storage, tasks
 from phalanx.config import Run
 from phalanx.daemon.process import tune_allocator
+from phalanx_cluster.processes import usable_cores
 from phalanx_cluster.simulator.runner import simulate
 
 K = TypeVar("K", bound=Hashable)
@@ -42,9 +42,7 @@ def play(runs: Mapping[K, Run], folder: Path) -> dict[K, Outcome]:
         tune_allocator()
         for run in {(run.task.name, run.task.data): run for run in missing.values()}.values():
             tasks.preload(run)
-        with multiprocessing.get_context("fork").Pool(
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
-        ) as pool:
+        with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
             for done, _ in enumerate(pool.imap_unordered(_play_one, missing.items()), 1):
                 if 20 * done // len(missing) > 20 * (done - 1) // len(missing):
                     print(f"{done} of {len(missing)} runs done", file=sys.stderr)
