@@ -102,7 +102,7 @@ class RemoveThenClipPlus(Rule):
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
 
     def _budget(self, around: Geometry) -> float:
-        """δ, but never half of those present: with many absent, it would leave only the node's nearest twin."""
+        """δ, but at most half the weight present: with many absent, more would leave only the nearest neighbour."""
         return min(self.delta_max, math.fsum(around.weights.tolist()) / 2)
 
     def _room(self, around: Geometry) -> float:
