@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 
 import pytest
 from safetensors import safe_open
@@ -80,6 +81,19 @@ async def test_an_agent_takes_the_lost_peers_edges_and_retires_when_it_returns(s
         await scene.saw(host, "agent-retired")
         await until(lambda: scene.speaker(other) == "c")
     assert evaluate(scene.nodes[other].trainer.learner).accuracy > 0.6
+
+
+async def test_an_algorithm_that_waits_for_nobody_still_remembers_a_slow_starters_first_round(sites):
+    def dawdle(round, phase):
+        time.sleep(0.2 * ((round, phase) == (0, "step")))
+
+    async with Scene(sites(NAMES, RUN), "training.algorithm=adpsgd") as scene:
+        scene.start("a", "b", "d")
+        scene.start("c", on_phase=dawdle)
+        await scene.rounds("c", 20)
+    for name, node in scene.nodes.items():
+        first = node.trainer.steward.memory.windows[0]
+        assert (first.first_round, first.gradients.keys()) == (0, set(NAMES) - {name})
 
 
 async def test_the_agent_moves_when_its_host_dies_and_returns_with_its_restart(sites):

@@ -12,6 +12,8 @@ from phalanx.topology import SLACK, Topology
 
 MAX_AGE = 30
 """A frame is mixed for at most this many rounds after the one that first used it."""
+OPENING_ROUNDS = 8
+"""Every algorithm waits in these first rounds, because fill-in needs each neighbour's frames of them."""
 MAX_TICK = 0.25
 """A longer gap between two calls means that this node was not running, which is no fault of its peers."""
 
@@ -61,7 +63,7 @@ class Rounds:
         self.resyncs: list[str] = []
         self.neighbours = topology.neighbours[name]
         self.membership = Membership(self.neighbours, network, self.record)
-        self.sources = {neighbour: Source(neighbour, synchronous) for neighbour in self.neighbours}
+        self.sources = {neighbour: Source(neighbour, paced=True) for neighbour in self.neighbours}
         self.deadline = pace.Deadline(network.round_timeout)
         self.alone_since: float | None = None
         self.clock = 0.0
@@ -189,7 +191,7 @@ class Rounds:
     def listen(self, sender: str, member: str) -> None:
         """From now on take `sender`'s frames from `member` alone."""
         if sender not in self.sources or self.sources[sender].member != member:
-            paced = self._synchronous and sender == member and sender in self.neighbours
+            paced = sender == member and sender in self.neighbours
             self.sources[sender] = Source(member, paced, punctuality=pace.Punctuality(awaited=self._lockstep))
             self.resyncs.append(sender)
 
@@ -205,7 +207,12 @@ class Rounds:
         self.clock += min(now - self._now, MAX_TICK)
         self._now = now
 
+    def _keeps_step(self) -> bool:
+        return self._synchronous or self.round < OPENING_ROUNDS
+
     def _someone_is_due(self) -> bool:
+        if not self._keeps_step():
+            return False
         waited = self.clock - self._opened
         due = {}
         for name, source in self.sources.items():
@@ -260,7 +267,7 @@ class Rounds:
         typical = median_low(delays.values()) if delays else 0.0
         round_seconds = self._opened - self._closed + typical
         self.deadline.note_round(round_seconds)
-        if self._lockstep:
+        if self._lockstep or not self._keeps_step():
             return
         for name, source in self.sources.items():
             punctuality = source.punctuality
