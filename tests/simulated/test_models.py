@@ -6,13 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
+from torch import nn
+from torch.utils.data import TensorDataset
 
-from phalanx import PhalanxError, tasks
+from phalanx import PhalanxError, Task, tasks
 from phalanx.aggregation import buffers
 from phalanx.config import Privacy, Run, Training
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import evaluate
 from phalanx.privacy import BLOCK, Ledger
+from phalanx_cluster.simulator import cohort
 from tests.support import TASKS, cluster, simulated
 from tests.user_tasks import Tied
 
@@ -109,3 +112,24 @@ def test_private_nodes_learn_and_report_epsilon(tmp_path):
     summary = cluster(tmp_path, f'rounds = 100\ntraining.lr = 0.5\ntask.name = "{TASKS}:blobs"\n[privacy]\n')
     assert summary["accuracy"]["min"] > 0.85
     assert 5 < summary["nodes"]["node-0"]["epsilon"] < 15
+
+
+def test_batched_gradients_are_each_learners_own():
+    def learners():
+        for index in range(cohort.LEAST):
+            torch.manual_seed(index)
+            twice, tanh = nn.Linear(5, 5, bias=False), nn.Tanh()
+            model = nn.Sequential(
+                nn.Linear(3, 5), nn.Sequential(twice, tanh, twice, tanh), nn.Flatten(), nn.Linear(10, 4)
+            )
+            task = Task(model, TensorDataset(torch.randn(40, 2, 3), torch.randint(4, (40,))))
+            yield algorithms.create(task, Training(), (0, index))
+
+    together = list(learners())
+    assert cohort.suits(together)
+    cohort.prepare(together)
+    for batched, alone in zip(together, learners(), strict=True):
+        torch.testing.assert_close(list(batched.gradients()), alone.gradients())
+        assert batched.loss == pytest.approx(alone.loss)
+    together[0].task.model.register_forward_hook(lambda *_: None)
+    assert not cohort.suits(together)

@@ -95,7 +95,7 @@ def test_distances_are_accurate_near_consensus(size):
     rows = [own + 1e-3 * scale * torch.randn(size, generator=generator) for scale in (1, 2, 3)]
     offsets = torch.stack(rows).double() - own.double()
     exact = offsets @ offsets.T
-    assert torch.allclose(torch.from_numpy(vectors.gram(own, rows)), exact, atol=1e-4 * exact.max())
+    assert torch.allclose(torch.from_numpy(vectors.Offsets(own, rows).gram()), exact, atol=1e-4 * exact.max())
 
 
 @pytest.mark.parametrize("rule", RULES)

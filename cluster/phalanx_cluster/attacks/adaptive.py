@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.aggregation import vectors
 from phalanx.aggregation.rule import Geometry, Neighbour, Rule
-from phalanx.aggregation.vectors import Array
+from phalanx.aggregation.vectors import Array, Offsets
 from phalanx_cluster.attacks.scene import Scene
 
 CANDIDATES = [(along, push) for along in (0.0, 1.0, 1.5) for push in (0.35, 0.7, 1.5, 4.0)]
@@ -19,7 +18,7 @@ def search(scene: Scene) -> Tensor:
     """The candidate that moves the victim farthest uphill in this round."""
     unit = scene.spread * scene.strength
     rows = [*scene.honest.values(), scene.before, scene.centre, torch.add(scene.own, scene.uphill, alpha=unit)]
-    gram = vectors.gram(scene.own, rows)
+    gram = Offsets(scene.own, rows).gram()
 
     def harm(candidate: tuple[float, float]) -> float:
         rule = copy.copy(scene.rule)
@@ -44,7 +43,7 @@ def _by_geometry(scene: Scene, rule: Rule, gram: Array, along: float, push: floa
     points = np.vstack([basis[:honest], *[along * basis[-2] + push * basis[-1]] * len(scene.attackers), basis[-3]])
     products = points @ gram @ points.T
     np.fill_diagonal(products, np.abs(products.diagonal()))
-    shares = rule.weigh(Geometry.of(_neighbours(scene, scene.own), products, has_step=True)).shares
+    shares = rule.weigh(Geometry.of(_neighbours(scene, scene.own), products)).shares
     return float(shares @ points[:-1] @ gram[-1])
 
 

@@ -32,13 +32,22 @@ class Seat:
 
     participant: Participant
     member: str
-    encoder: Encoder
+    encoder: Encoder | None
+    """None with the exact codec."""
     steward: Steward | None = None
     round: int = 0
     """The round that its last half-step set out from, which for a slow node is long before it was sent."""
     mixed: int = -1
     absent: dict[str, str] = field(default_factory=dict)
     """The neighbours that it has reported as suspected or lost."""
+
+    def send(self) -> None:
+        if self.encoder:
+            self.encoder.encode(self.participant.learner.half)
+
+    @property
+    def sent(self) -> Tensor:
+        return self.encoder.replica.vector if self.encoder else self.participant.learner.half
 
 
 class World:
@@ -70,7 +79,8 @@ class World:
     def _seat(self, name: str, member: str, learner: Learner) -> Seat:
         record = partial(self._record, name) if name == member and name in self.run.honest else lambda _: None
         rule = oracles.create(self.run, self.graph.budget(name))
-        encoder = Encoder(len(learner.model), self.run.network.codec == "float32", learner.model.device)
+        exact = self.run.network.codec == "float32"
+        encoder = None if exact else Encoder(len(learner.model), exact, learner.model.device)
         return Seat(Participant(self.run, self.graph, name, learner, rule, record), member, encoder)
 
     def play(self, round: int) -> None:
@@ -92,7 +102,7 @@ class World:
         for seat, _ in turns:
             seat.participant.step(round)
             seat.round, seat.mixed = seat.mixed + 1, round
-            seat.encoder.encode(seat.participant.learner.half)
+            seat.send()
         uphill = self._uphill(real) if self._attack and real else None
         for seat, heard in turns:
             halves = self._halves(seat, heard, uphill)
@@ -135,7 +145,7 @@ class World:
             if member in self._liars:
                 liars.append(name)
             else:
-                halves[name] = speaker.encoder.replica.vector
+                halves[name] = speaker.sent
         if liars and self._attack and uphill is not None:
             victim, weight = seat.participant, self.graph.weight
             before = victim.learner.model

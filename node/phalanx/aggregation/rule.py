@@ -1,16 +1,14 @@
 """What every rule has in common."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from phalanx.aggregation import vectors
-from phalanx.aggregation.vectors import Array
+from phalanx.aggregation.vectors import Array, Offsets
 
 TINY = 1e-30
 """Stands in for a zero denominator: equal models are at distance 0."""
@@ -33,8 +31,7 @@ class Neighbour(NamedTuple):
     """How many rounds old `half` is."""
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """All that a rule sees of k finite neighbours, in terms of their offsets u_j = h_j − h from the node."""
 
     names: list[str]
@@ -55,21 +52,21 @@ class Geometry:
     """(k,): ⟨u_j, x − h⟩, positive for a neighbour that pulls against that step."""
 
     @classmethod
-    def of(cls, neighbours: Sequence[Neighbour], gram: Array, has_step: bool) -> "Geometry":
-        """`gram` is (k + 1, k + 1): the neighbours' offsets, then x − h."""
+    def of(cls, neighbours: Sequence[Neighbour], gram: Array) -> "Geometry":
+        """`gram` is of the neighbours' offsets and then, if it is known, of x − h."""
         names, _, weights, virtual, outside, lags = zip(*neighbours, strict=True)
-        lengths = np.sqrt(gram.diagonal())
-        step = float(lengths[-1]) if has_step else None
+        count, lengths = len(names), np.sqrt(gram.diagonal())
+        step, pull = (float(lengths[-1]), gram[-1, :-1]) if len(gram) > count else (None, np.zeros(count))
         return cls(
             list(names),
             np.array(weights),
             np.array(virtual),
             np.array(outside),
             lags,
-            gram[:-1, :-1],
-            lengths[:-1],
+            gram[:count, :count],
+            lengths[:count],
             step,
-            gram[-1, :-1],
+            pull,
         )
 
     def with_node(self) -> tuple[Array, Array]:
@@ -86,12 +83,12 @@ class Weighing(NamedTuple):
     """How much of each neighbour's say survived: 1 is untouched, 0 is removed, and between is clipped."""
 
 
-@dataclass(frozen=True)
-class Models:
+class Models(NamedTuple):
     """The tensors behind a Geometry, for the few rules that need more than inner products."""
 
     own: Tensor
     halves: list[Tensor]
+    offsets: Offsets
     loss: Callable[[Tensor], float] | None
     """A model's loss on the node's current batch, if it has one."""
 
@@ -114,7 +111,7 @@ class Rule:
     def apply(self, around: Geometry, models: Models, out: Tensor) -> Array:
         """Write the new model to `out`, and return `Weighing.kept`."""
         shares, kept = self.weigh(around)
-        vectors.combine(models.own, models.halves, shares, out)
+        models.offsets.combine(shares, out)
         return kept
 
     def liars(self, around: Geometry) -> int:
@@ -130,19 +127,19 @@ class Rule:
         loss: Callable[[Tensor], float] | None = None,
     ) -> Verdicts:
         """Write the new model to `out`, which may be `before`."""
-        verdicts: Verdicts = dict.fromkeys(neighbour.name for neighbour in neighbours)
-        halves = [neighbour.half for neighbour in neighbours]
-        gram = vectors.gram(own, [*halves, own if before is None else before], self.angles)
-        if not math.isfinite(gram.trace()):
-            finite = np.isfinite(gram.diagonal())
-            neighbours = [each for each, sound in zip(neighbours, finite, strict=False) if sound and finite[-1]]
-            halves, gram = [neighbour.half for neighbour in neighbours], gram[finite][:, finite]
         if not neighbours:
             out.copy_(own)
-            return verdicts
-        around = Geometry.of(neighbours, gram, has_step=before is not None)
-        verdicts.update(zip(around.names, self.apply(around, Models(own, halves, loss), out).tolist(), strict=True))
-        return verdicts
+            return {}
+        halves = [neighbour.half for neighbour in neighbours]
+        offsets = Offsets(own, halves if before is None else [*halves, before])
+        gram = offsets.gram(self.angles)
+        if not all(finite := np.isfinite(gram.diagonal()).tolist()):
+            sound = list(compress(neighbours, finite)) if before is None or finite[-1] else []
+            return dict.fromkeys(each.name for each in neighbours) | self.mix(own, sound, before, out, loss)
+        around = Geometry.of(neighbours, gram)
+        return dict(
+            zip(around.names, self.apply(around, Models(own, halves, offsets, loss), out).tolist(), strict=True)
+        )
 
 
 def clip(distances: Array, radius: float | Array) -> Array:

@@ -3,7 +3,6 @@
 import numpy as np
 from torch import Tensor
 
-from phalanx.aggregation import vectors
 from phalanx.aggregation.rule import Geometry, Models, Rule
 from phalanx.aggregation.vectors import Array
 
@@ -17,5 +16,5 @@ class Ubar(Rule):
             losses = np.nan_to_num([models.loss(models.halves[index]) for index in chosen], nan=np.inf)
             chosen = chosen[losses <= max(models.loss(models.own), losses.min())]
         kept = np.isin(np.arange(len(around.names)), chosen).astype(np.float64)
-        vectors.combine(models.own, models.halves, (1 - OWN_SHARE) * kept / len(chosen), out)
+        models.offsets.combine((1 - OWN_SHARE) * kept / len(chosen), out)
         return kept
