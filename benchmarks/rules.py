@@ -26,7 +26,7 @@ PAPER: Sweep = {
     **{attack: [(1, 0)] for attack in ("mimic", "huge", "nan")},
 }
 HARD: Sweep = {
-    "ascent": [(1, 0), (3, 0)],
+    "ascent": [(0.7, 0), (1, 0), (3, 0)],
     "centred-ascent": [(1, 0), (0.5, 0.35), (1, 0.7)],
     **{attack: [(1, 0)] for attack in ("anchor", "label-flip", "adaptive")},
 }
@@ -61,48 +61,49 @@ class Bench:
         overrides += [f"attack.kind={attack}", f"attack.strength={strength}", f"attack.noise={noise}"]
         return runfile.load(self._run_file, [*overrides, "training.mixing_rounds=0", "training.evaluate_every=1000"])
 
-    def rows(self, group: str, settings: list[str], rules: Sequence[str], sweep: Sweep) -> list[list[str]]:
-        cells = [(rule, attack, point) for rule, attack in product(rules, sweep) for point in sweep[attack]]
-        runs = {(cell, seed): self.run(settings, *cell, seed) for cell, seed in product(cells, self._seeds)}
+    def scores(
+        self, settings: list[str], rule: str, points: Sequence[Point], seeds: Sequence[int]
+    ) -> dict[Point, float]:
+        runs = {(each, seed): self.run(settings, rule, *each, seed) for each, seed in product(points, seeds)}
         outcomes = grid.play(runs, self._cache)
-        mean = {cell: fmean(outcomes[cell, seed].accuracy for seed in self._seeds) for cell in cells}
-        worst = {
-            rule: [min(mean[rule, attack, point] for point in sweep[attack]) for attack in sweep] for rule in rules
-        }
-        return [
-            [group, rule, *(f"{each:.1f}" for each in row), f"{min(worst[rules[0]]) - min(row):z.1f}"]
-            for rule, row in worst.items()
-        ]
+        return {each: fmean(outcomes[each, seed].accuracy for seed in seeds) for each in points}
 
     def table(self, groups: dict[str, list[str]], rules: Sequence[str], sweep: Sweep) -> None:
-        rows = [row for group, settings in groups.items() for row in self.rows(group, settings, rules, sweep)]
+        """The first rule is the bound."""
+        rows = []
+        for group, settings in groups.items():
+            scores = [self.scores(settings, rule, points_of(sweep), self._seeds) for rule in rules]
+            for rule, each in zip(rules, scores, strict=True):
+                worst = [min(each[attack, point] for point in sweep[attack]) for attack in sweep]
+                gap = min(scores[0].values()) - min(worst)
+                rows.append([group, rule, *(f"{score:.1f}" for score in worst), f"{gap:z.1f}"])
         print(grid.table(["Group", "Rule", *sweep, "Worst gap"], rows), flush=True)
 
-    def ranking(self, settings: list[str], rivals: Sequence[str], sweep: Sweep) -> None:
-        """Each rule at its worst. A rival's worst is found on the first seed alone, which can only flatter it."""
-        points = [(attack, point) for attack in sweep for point in sweep[attack]]
-
-        def worst(rule: str, among: Sequence[Point], seeds: Sequence[int]) -> tuple[float, Point]:
-            runs = {(each, seed): self.run(settings, rule, *each, seed) for each, seed in product(among, seeds)}
-            outcomes = grid.play(runs, self._cache)
-            return min((fmean(outcomes[each, seed].accuracy for seed in seeds), each) for each in among)
-
-        bound, found = worst("oracle", points, self._seeds)[0], {"rtc+": worst("rtc+", points, self._seeds)}
-        for rule in rivals:
-            found[rule] = worst(rule, [worst(rule, points, self._seeds[:1])[1]], self._seeds)
-        rows = [
-            [rule, f"{attack} × {point[0]}", f"{accuracy:.1f}", f"{bound - accuracy:z.1f}"]
-            for rule, (accuracy, (attack, point)) in found.items()
-        ]
+    def ranking(self, settings: list[str], rivals: Sequence[str], sweep: Sweep, scouting: list[str]) -> None:
+        """Each rule at its worst. A rival's worst is found under `scouting` on one seed, which can only flatter it."""
+        points, rows = points_of(sweep), []
+        bound = min(self.scores(settings, "oracle", points, self._seeds).values())
+        for rule in ["rtc+", *rivals]:
+            tried = points if rule == "rtc+" else [lowest(self.scores(scouting, rule, points, self._seeds[:1]))]
+            scores = self.scores(settings, rule, tried, self._seeds)
+            attack, point = worst = lowest(scores)
+            rows.append([rule, f"{attack} × {point[0]}", f"{scores[worst]:.1f}", f"{bound - scores[worst]:z.1f}"])
         print(grid.table(["Rule", "Worst attack", "Accuracy", "Gap"], rows), flush=True)
+
+
+def points_of(sweep: Sweep) -> list[Point]:
+    return [(attack, point) for attack in sweep for point in sweep[attack]]
+
+
+def lowest(scores: dict[Point, float]) -> Point:
+    return min(scores, key=scores.__getitem__)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_file", type=Path)
     parser.add_argument("tables", nargs="+", choices=["calm", "hard", "field", "cnn"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[31, 32, 33])
-    parser.add_argument("--cnn-rivals", nargs="+", default=["rtc", *FIELD])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[41, 42, 43])
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a rule.")
     options = parser.parse_args()
     bench = Bench(options.run_file, options.seeds, options.cache)
@@ -111,12 +112,11 @@ def main() -> None:
     if "hard" in options.tables:
         for group, settings in GROUPS.items():
             bench.table({group: settings}, ["oracle", "rtc+"], PAPER | HARD)
-            bench.ranking(settings, ["rtc"], PAPER | HARD)
+            bench.ranking(settings, ["rtc"], PAPER | HARD, scouting=settings)
     if "field" in options.tables:
-        bench.ranking([], ["rtc", *FIELD], PAPER)
+        bench.ranking([], ["rtc", *FIELD], PAPER, scouting=[])
     if "cnn" in options.tables:
-        strongest = {attack: PAPER[attack][-1:] for attack in ("ipm", "alie", "dissensus", "mimic", "huge")}
-        bench.ranking(["task.model=cnn"], options.cnn_rivals, strongest)
+        bench.ranking(["task.model=cnn"], ["rtc", *FIELD], PAPER, scouting=[])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.config import Run
 from phalanx_cluster.simulator.runner import simulate
-from tests.support import SORTED_DIGITS, TASKS, fault, simulated
+from tests.support import SORTED_DIGITS, TASKS, events, fault, simulated
 
 
 def accuracy(nodes, rule="rtc+", rounds=200, task=None, **sections):
@@ -41,11 +41,12 @@ def test_with_no_liar_it_costs_little_and_distrusts_nobody(nodes, options):
     "attack",
     [
         {"kind": "anchor"},
+        {"kind": "ascent", "strength": 0.7},
         {"kind": "ascent", "strength": 3},
         {"kind": "centred-ascent", "noise": 0.5},
         {"kind": "adaptive"},
     ],
-    ids=lambda attack: attack["kind"],
+    ids=str,
 )
 def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
     score, distrusted = accuracy(4, task={"partition": partition}, attack=attack)
@@ -82,3 +83,26 @@ def test_the_mixing_rounds_do_not_drift_to_a_stragglers_last_half_step():
 def test_a_budget_meant_for_liars_that_are_absent_is_not_spent_on_the_honest():
     text = f"rounds = 150\nnetwork.nodes = 30\naggregation.delta_max = 0.6\n{SORTED_DIGITS}"
     assert simulated(text, attack={"kind": "nan", "nodes": 10})["accuracy"]["mean"] > 0.8
+
+
+@pytest.mark.parametrize("attack", [{"kind": "dissensus", "strength": 1.5}, {"kind": "ipm", "strength": 4}], ids=str)
+def test_one_liar_cannot_keep_two_sites_apart(attack):
+    assert accuracy(3, attack=attack)[0] > 0.88
+
+
+@pytest.mark.parametrize(
+    ("attack", "least"), [({"kind": "anchor"}, 0.7), ({"kind": "centred-ascent", "noise": 0.7}, 0.35)]
+)
+def test_liars_that_are_half_of_a_nodes_neighbours_do_not_ruin_it(attack, least):
+    sections = {"attack": attack | {"nodes": 5}, "aggregation": {"delta_max": 0.46}, "rounds": 100}
+    assert accuracy(11, **sections)[0] > least
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_site_with_a_far_larger_loss_is_heard_and_not_accused(seed):
+    robust, plain = (
+        simulated(seed=seed, task={"name": f"{TASKS}:hills"}, training={"lr": 0.05}, aggregation={"rule": rule})
+        for rule in ("rtc+", "mean")
+    )
+    assert robust["nodes"]["node-0"]["loss"] < 1.1 * plain["nodes"]["node-0"]["loss"]
+    assert not events(robust, "distrusted")

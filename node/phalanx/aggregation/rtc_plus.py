@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from phalanx.aggregation import pull
 from phalanx.aggregation.rtc import remaining
 from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip, weighted_median
 from phalanx.aggregation.vectors import Array
@@ -21,6 +22,8 @@ STEPS_PER_EDGE = 1.5
 """Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
 WIDENING = 6.0
 """The radius is 1 + WIDENING / k median distances: the fewer the sites, the less their median says."""
+LEAST_FOR_COLLUSION = 4
+"""With fewer neighbours, any two that agree are the majority."""
 
 
 class Cloud:
@@ -46,18 +49,22 @@ class Cloud:
 
 class RemoveThenClipPlus(Rule):
     def weigh(self, around: Geometry) -> Weighing:
-        shrink = self._bound(around)
+        # δ, but at most half the weight present: with many absent, more would leave only the nearest neighbour.
+        budget = min(self.delta_max, math.fsum(around.weights.tolist()) / 2)
+        shrink = self._bound(around, budget)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
         cloud, books = Cloud(around, shrink), WorkBooks(self.memory, around, self.delta_max)
-        trust = books.trust()  # Step 2
-        trust *= self._doubt_colluders(around, cloud, trust, shrink)
-        centre, distances, radius = self._remove(around, cloud, trust)
-        shares, kept = self._clip(around, trust, centre, distances, radius)
-        books.enter(shares * shrink, shrink, trust)
-        return Weighing(shares * shrink, kept * shrink)
+        trust = books.trust(budget)  # Step 2
+        if len(trust) >= LEAST_FOR_COLLUSION:
+            trust *= self._doubt_colluders(around, cloud, trust, shrink, budget)
+        centre, distances, radius = self._remove(around, cloud, trust, budget)
+        shares, kept = self._clip(around, trust, centre, distances, radius, budget)
+        shares *= shrink
+        books.enter(shares, shrink, trust)
+        return Weighing(shares, kept * shrink)
 
-    def _bound(self, around: Geometry) -> Array:
+    def _bound(self, around: Geometry, budget: float) -> Array:
         """Step 1. The factors that cut each offset to a length that no liar can choose."""
         bound = math.inf
         if around.step is not None:
@@ -67,26 +74,29 @@ class RemoveThenClipPlus(Rule):
             bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
         if self.delta_max:
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
-            left = distances[remaining(distances, weights, self._budget(around))]
+            left = distances[remaining(distances, weights, budget)]
             bound = min(bound, max(2 * left.max(initial=0.0), self._room(around)))
         return clip(around.distances, bound)
 
-    def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array) -> Array:
+    def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array, budget: float) -> Array:
         """Step 3. Neighbours that point the same way from the centre share one neighbour's trust."""
         masses = cloud.weighted(around.weights * trust)
         gram, lengths = cloud.centred(cloud.weighted(masses[:-1] * shrink))
         alike = np.minimum(1.0, np.maximum(0.0, gram) / (lengths * lengths[:, None] + TINY))
         echoes = np.maximum(1.0, alike**3 @ masses / cloud.own_weight)
-        return clip(echoes[:-1], weighted_median(echoes, masses))
+        # The median of the honest, if all colluders but one stand above it.
+        total = float(masses.sum())
+        colluders = max(0.0, min(budget, total / 2) - cloud.own_weight) / total
+        return clip(echoes[:-1], weighted_median(echoes, masses, of=1 - colluders))
 
-    def _remove(self, around: Geometry, cloud: Cloud, trust: Array) -> tuple[Array, Array, float]:
+    def _remove(self, around: Geometry, cloud: Cloud, trust: Array, budget: float) -> tuple[Array, Array, float]:
         """Step 4. Spend what doubt left of the budget on the votes of the farthest.
 
         Returns the centre as shares of the offsets, each neighbour's distance from it, and the radius.
         """
         weights = around.weights * ~around.virtual
         masses = cloud.weighted(weights * trust)
-        budget = max(0.0, self._budget(around) - weights @ (1 - trust))
+        budget = max(0.0, budget - float(weights @ (1 - trust)))
         farthest_first = (-cloud.centred(masses)[1][:-1]).argsort(kind="stable")
         ranked = masses[farthest_first]
         votes = masses.copy()
@@ -95,15 +105,14 @@ class RemoveThenClipPlus(Rule):
         radius = max((1 + _widening(around)) * weighted_median(distances, masses), self._room(around))
         return votes[:-1] / votes.sum(), distances[:-1], radius
 
-    def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
-        """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
+    def _clip(
+        self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float, budget: float
+    ) -> Weighing:
+        """Step 5. Clip around the centre, give the centre all the weight that was cut, and discount a weak pull."""
         kept = trust * clip(distances, radius * (1.0 + around.virtual))
         shares = around.weights * kept
-        return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
-
-    def _budget(self, around: Geometry) -> float:
-        """δ, but at most half the weight present: with many absent, more would leave only the nearest neighbour."""
-        return min(self.delta_max, math.fsum(around.weights.tolist()) / 2)
+        shares += (around.weights.sum() - shares.sum()) * centre
+        return Weighing(shares * pull.discounts(self.memory, around, budget), kept)
 
     def _room(self, around: Geometry) -> float:
         """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""

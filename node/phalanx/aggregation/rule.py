@@ -160,8 +160,8 @@ def squared_distances(gram: Array) -> Array:
     return squares
 
 
-def weighted_median(values: Array, weights: Array) -> float:
-    """A tie between two values goes to the upper one."""
+def weighted_median(values: Array, weights: Array, of: float = 1.0) -> float:
+    """The median of the lowest share `of` of the weight. A tie between two values goes to the upper one."""
     order = values.argsort()
     below = weights[order].cumsum()
-    return float(values[order[below.searchsorted(below[-1] * (0.5 + 1e-9))]])
+    return float(values[order[below.searchsorted(below[-1] * (of / 2 + 1e-9))]])

@@ -11,13 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from phalanx.aggregation.rule import TINY, Geometry, weighted_median
+from phalanx.aggregation import doubt
+from phalanx.aggregation.rule import SLACK, TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
 
 TOLERANCE = 1.5
 """How far from the median a neighbour's work may be, in yardsticks."""
-OUTSIDE_TOLERANCE = 3.0
-"""More, below the median, for a neighbour whose model lags because it mixes with other nodes than this one does."""
+OUTSIDE_TOLERANCE, FEW = 3.0, 4
+"""More, below the median, for a neighbour whose model lags because it mixes with other nodes than this one does.
+With more than a few neighbours, models lag less and the allowance shrinks."""
+LEAD, CROWD = 2.5, 1 / 3
+"""How far a neighbour's work may exceed the node's own, where several liars may hold this share of the weight.
+Elsewhere the median is safe, and an honest site with a far larger loss would fail this test."""
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
 PATH_DECAY, PATH_SHARE = 0.97, 0.1
@@ -41,18 +46,26 @@ class WorkBooks:
         self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
         self._weights = np.concatenate((around.weights, (around.weights.max(),)))
 
-    def trust(self) -> Array:
-        """(k,): 1 within the tolerance, and falling with the fourth power beyond it."""
-        masses = self._weights * self._last_trust
-        excess = self._excess - weighted_median(self._excess, masses)
-        yardstick = max(
-            self._memory.get("progress", TINY),  # How far the node's own loss has fallen, at best.
-            2 * weighted_median(np.abs(excess), masses),  # Most of the weight is always within it.
-            PATH_SHARE * self._memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
+    def trust(self, budget: float) -> Array:
+        """(k,): the lesser of the trust that each neighbour's work earns beside the node's, and beside the median."""
+        around, memory = self._around, self._memory
+        scale = max(
+            memory.get("progress", TINY),  # How far the node's own loss has fallen, at best.
+            PATH_SHARE * memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
         )
-        tolerance = yardstick * (TOLERANCE + OUTSIDE_TOLERANCE * self._around.outside * (excess[:-1] < 0))
-        trust: Array = (tolerance / np.maximum(tolerance, np.abs(excess[:-1]))) ** 4
-        return trust + TINY
+        modesty = self._modesty(LEAD * scale, budget)
+        masses = self._weights * self._last_trust
+        masses[:-1] *= modesty  # Liars that outnumber the honest must not become the median.
+        excess = self._excess - weighted_median(self._excess, masses)
+        yardstick = max(scale, 2 * weighted_median(np.abs(excess), masses))  # Most of the weight is always within it.
+        lagging = OUTSIDE_TOLERANCE * min(1, FEW / len(around.names)) * around.outside * (excess[:-1] < 0)
+        return np.minimum(modesty, doubt.beyond(np.abs(excess[:-1]), yardstick * (TOLERANCE + lagging))) + TINY
+
+    def _modesty(self, tolerance: float, budget: float) -> Array | float:
+        weights = self._around.weights
+        if budget * (1 + SLACK) < max(2 * self._weights[-1], CROWD * weights.sum()):
+            return 1.0
+        return doubt.worst_beyond(self._excess[:-1] - self._excess[-1], tolerance, weights, budget)
 
     def enter(self, shares: Array, shrink: Array, trust: Array) -> None:
         """Book the round in which the model moves to h + Σ share_j u_j. Each u_j counts at its bounded length."""
