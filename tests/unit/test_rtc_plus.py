@@ -1,8 +1,11 @@
+from unittest.mock import patch
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import phalanx
+from phalanx.aggregation.rtc_plus import RemoveThenClipPlus
 
 floats = st.floats(width=32)
 
@@ -37,3 +40,12 @@ def test_two_huge_liars_against_a_budget_of_one_do_not_set_the_radius():
     arguments = steps[0], steps[1:], torch.full((5,), 1 / 6)
     assert phalanx.aggregate(*arguments, "rtc", 1 / 6).norm() > 1e4
     assert phalanx.aggregate(*arguments, "rtc+", 1 / 6, before=torch.zeros(6)).norm() < 5
+
+
+@given(st.integers(0, 1000), st.integers(1, 3), st.floats(0.3, 3))
+def test_the_short_cut_for_close_sites_gives_what_the_five_steps_give(seed, count, spread):
+    points = torch.randn(count + 2, 5, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    arguments = points[0], spread * points[2:], torch.full((count,), 1 / (count + 1)), "rtc+", 1 / (count + 1)
+    short = phalanx.aggregate(*arguments, before=points[1])
+    with patch.object(RemoveThenClipPlus, "_at_ease", return_value=False):
+        assert torch.allclose(short, phalanx.aggregate(*arguments, before=points[1]))

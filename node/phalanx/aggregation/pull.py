@@ -1,4 +1,4 @@
-"""The end of step 5 of `rtc+`: less weight for a neighbour that hardly pulls against the node's own step.
+"""After the five steps of `rtc+`: less weight for a neighbour that hardly pulls against the node's own step.
 
 A site with other data pulls back about one step. One that does not either has the node's own data, and is missed
 little, or hands the node its own model with a push added. Such a push can balance the honest pull exactly, and

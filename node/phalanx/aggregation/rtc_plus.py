@@ -10,7 +10,7 @@ import numpy as np
 
 from phalanx.aggregation import pull
 from phalanx.aggregation.rtc import remaining
-from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip, weighted_median
+from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip, squared_distances, weighted_median
 from phalanx.aggregation.vectors import Array
 from phalanx.aggregation.work import WorkBooks
 
@@ -54,13 +54,15 @@ class RemoveThenClipPlus(Rule):
         shrink = self._bound(around, budget)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
-        cloud, books = Cloud(around, shrink), WorkBooks(self.memory, around, self.delta_max)
+        books = WorkBooks(self.memory, around, self.delta_max)
         trust = books.trust(budget)  # Step 2
-        if len(trust) >= LEAST_FOR_COLLUSION:
+        if self._at_ease(around, trust):
+            shares, kept = around.weights, trust
+        else:
+            cloud = Cloud(around, shrink)
             trust *= self._doubt_colluders(around, cloud, trust, shrink, budget)
-        centre, distances, radius = self._remove(around, cloud, trust, budget)
-        shares, kept = self._clip(around, trust, centre, distances, radius, budget)
-        shares *= shrink
+            shares, kept = self._clip(around, trust, *self._remove(around, cloud, trust, budget))
+        shares = shares * shrink * pull.discounts(self.memory, around, budget)
         books.enter(shares, shrink, trust)
         return Weighing(shares, kept * shrink)
 
@@ -71,15 +73,17 @@ class RemoveThenClipPlus(Rule):
             longest = self.memory["longest"] = max(around.step, self.memory.get("longest", 0.0))
             stride = max(around.step, STEP_DECAY * self.memory.get("step", 0.0), LEAST_STRIDE * longest)
             self.memory["step"] = stride
-            bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / around.weights.max())
-        if self.delta_max:
+            bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / max(around.weights.tolist()))
+        if self.delta_max and max(around.distances.tolist()) > (room := self._room(around)):
             distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
             left = distances[remaining(distances, weights, budget)]
-            bound = min(bound, max(2 * left.max(initial=0.0), self._room(around)))
+            bound = min(bound, max(2 * left.max(initial=0.0), room))
         return clip(around.distances, bound)
 
     def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array, budget: float) -> Array:
         """Step 3. Neighbours that point the same way from the centre share one neighbour's trust."""
+        if len(trust) < LEAST_FOR_COLLUSION:
+            return np.ones(len(trust))
         masses = cloud.weighted(around.weights * trust)
         gram, lengths = cloud.centred(cloud.weighted(masses[:-1] * shrink))
         alike = np.minimum(1.0, np.maximum(0.0, gram) / (lengths * lengths[:, None] + TINY))
@@ -105,14 +109,21 @@ class RemoveThenClipPlus(Rule):
         radius = max((1 + _widening(around)) * weighted_median(distances, masses), self._room(around))
         return votes[:-1] / votes.sum(), distances[:-1], radius
 
-    def _clip(
-        self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float, budget: float
-    ) -> Weighing:
-        """Step 5. Clip around the centre, give the centre all the weight that was cut, and discount a weak pull."""
+    def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
+        """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
         kept = trust * clip(distances, radius * (1.0 + around.virtual))
         shares = around.weights * kept
-        shares += (around.weights.sum() - shares.sum()) * centre
-        return Weighing(shares * pull.discounts(self.memory, around, budget), kept)
+        return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
+
+    def _at_ease(self, around: Geometry, trust: Array) -> bool:
+        """Whether steps 3 to 5 would change nothing: a few trusted sites, all within the least radius of each other."""
+        room = self._room(around)
+        return (
+            len(trust) < LEAST_FOR_COLLUSION
+            and min(trust.tolist()) == 1
+            and max(around.distances.tolist()) <= room
+            and squared_distances(around.gram).max() <= room**2
+        )
 
     def _room(self, around: Geometry) -> float:
         """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""

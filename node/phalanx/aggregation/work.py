@@ -44,7 +44,7 @@ class WorkBooks:
         self._names.append(NODE)
         self._accounts: dict[str, tuple[float, float]] = memory.setdefault("work", {})
         self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
-        self._weights = np.concatenate((around.weights, (around.weights.max(),)))
+        self._weights = np.array([*(weights := around.weights.tolist()), max(weights)])
 
     def trust(self, budget: float) -> Array:
         """(k,): the lesser of the trust that each neighbour's work earns beside the node's, and beside the median."""
@@ -53,6 +53,8 @@ class WorkBooks:
             memory.get("progress", TINY),  # How far the node's own loss has fallen, at best.
             PATH_SHARE * memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
         )
+        if max(accounts := self._excess.tolist()) - min(accounts) <= TOLERANCE * scale:
+            return np.ones(len(around.names))
         modesty = self._modesty(LEAD * scale, budget)
         masses = self._weights * self._last_trust
         masses[:-1] *= modesty  # Liars that outnumber the honest must not become the median.
