@@ -3,8 +3,6 @@
 SCENARIOS is the folder of speed.toml and byzantine.toml. Each case is run once.
 """
 
-import json
-import re
 import sys
 import tempfile
 import time
@@ -16,8 +14,8 @@ from statistics import median
 import numpy as np
 import polars as pl
 import torch
-from harness import PHALANX, Command, Memory, execute, faults, settings, sites, summary
-from speed import Network
+from harness import PHALANX, Memory, execute, faults, sites, slowest, summary
+from speed import Network, separately
 from workload import NODES
 
 import phalanx
@@ -65,18 +63,13 @@ def huge() -> Cases:
 
 def interfaces() -> Cases:
     for size, rounds in (("S", 1000), ("M", 100)):
-        overrides = f"task.options.size={size}", f"rounds={rounds}"
+        overrides = [f"task.options.size={size}", f"rounds={rounds}"]
         yield f"`cluster`, {size}", pace(SPEED, *overrides)
+        yield f"`run`, {size}", f"{separately(Network(None), SPEED, overrides):.3g} rounds/s"
         with tempfile.TemporaryDirectory() as name:
-            folder, names = Path(name), [f"node-{index}" for index in range(NODES)]
-            peers = sites(folder, Network(None).addresses()[:NODES])
-            words: Command = ["env", "OMP_NUM_THREADS=1", *PHALANX, "run", SPEED, *settings(*overrides, peers)]
-            execute(*([*words, "--as", each, "--out", folder / each] for each in names))
-            paces = [json.loads(path.read_text())["rounds_per_second"] for path in folder.glob("*/result.json")]
-            yield f"`run`, {size}", f"{min(paces):.3g} rounds/s"
-            (folder / "run.toml").write_text(peers)
-            output = execute(*([sys.executable, SHAPES, folder / "run.toml", each, size, rounds] for each in names))
-            yield f"`join`, {size}", f"{min(map(float, re.findall('pace (.*)', output))):.3g} rounds/s"
+            (run_file := Path(name) / "run.toml").write_text(sites(Path(name), Network(None).addresses()[:NODES]))
+            loops = ([sys.executable, SHAPES, run_file, f"node-{index}", size, rounds] for index in range(NODES))
+            yield f"`join`, {size}", f"{slowest(execute(*loops)):.3g} rounds/s"
         yield f"`simulate`, {size}", pace(SPEED, *overrides, command="simulate")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 import tempfile
 import time
@@ -49,6 +50,11 @@ def execute(*commands: Command, memory: Memory | None = None) -> str:
         if any(statuses):
             sys.exit(f"{commands[0]} failed:\n{output.read()}")
         return output.read()
+
+
+def slowest(output: str) -> float:
+    """The least of the `pace ROUNDS_PER_SECOND` lines."""
+    return min(map(float, re.findall(r"^pace (\S+)$", output, re.MULTILINE)))
 
 
 def settings(*overrides: str) -> list[str]:

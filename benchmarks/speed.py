@@ -7,7 +7,6 @@ its processes prints `pace ROUNDS_PER_SECOND`. gloo.py is an example.
 import argparse
 import contextlib
 import json
-import re
 import shlex
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from harness import PHALANX, Command, Memory, execute, settings, sites, summary
+from harness import PHALANX, Command, Memory, execute, settings, sites, slowest, summary
 from wan import Wan
 from workload import NODES
 
@@ -53,9 +52,15 @@ def phalanx(network: Network, run_file: Path, codec: str, size: str, rounds: int
     overrides = [f"task.options.size={size}", f"rounds={rounds}", f"network.codec={codec}"]
     if not network.wan:
         return float(summary(run_file, *overrides, memory=memory)["rounds_per_second"])
+    return separately(network, run_file, overrides, memory)
+
+
+def separately(network: Network, run_file: Path, overrides: list[str], memory: Memory | None = None) -> float:
+    """The pace of `phalanx run`, with one thread a node as the other systems have."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        words = [*PHALANX, "run", run_file, *settings(*overrides, sites(folder, network.addresses()[:NODES]))]
+        peers = sites(folder, network.addresses()[:NODES])
+        words = ["env", "OMP_NUM_THREADS=1", *PHALANX, "run", run_file, *settings(*overrides, peers)]
         nodes = [network.on(i, *words, "--as", f"node-{i}", "--out", folder / str(i)) for i in range(NODES)]
         execute(*nodes, memory=memory)
         return min(float(json.loads(path.read_text())["rounds_per_second"]) for path in folder.glob("*/result.json"))
@@ -64,7 +69,7 @@ def phalanx(network: Network, run_file: Path, codec: str, size: str, rounds: int
 def other(network: Network, command: Command, hosts: int, size: str, rounds: int, memory: Memory | None) -> float:
     addresses = network.addresses()[:hosts]
     nodes = [network.on(rank, *command, size, rounds, rank, *addresses) for rank in range(hosts)]
-    return min(map(float, re.findall(r"^pace (\S+)$", execute(*nodes, memory=memory), re.MULTILINE)))
+    return slowest(execute(*nodes, memory=memory))
 
 
 def compare(network: Network, contenders: dict[str, Contender], size: str, repeats: int) -> None:

@@ -115,9 +115,5 @@ class LocalProcesses:
         for other in self._pipes:
             other.close()
         os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
-        cores = usable_cores()
-        torch.set_num_threads(max(1, cores // len(self._identities)))
-        if sys.platform == "linux" and cores < len(self._identities):
-            # Otherwise every message that arrives throws a busy node off its core, and out of its cache.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        torch.set_num_threads(max(1, usable_cores() // len(self._identities)))
         member.main(self._run, self._identities[name], self._folder / name, over, pipe)

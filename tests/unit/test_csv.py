@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from phalanx import PhalanxError
 from phalanx.config import Column, Schema, TaskSection
 from phalanx.tables import predictions, schema, sheet
+from phalanx.tables.cells import Numbers
 
 CLEAN = "age,weight,smoker,outcome\n30,61.5,no,well\n41,1080.25,yes,ill\n52,,no,well\n63,90,,ill\n"
 
@@ -20,10 +21,11 @@ def encode(tmp_path):
     def read(text, fixed=None, **task):
         (tmp_path / "rows.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         table = sheet.read(tmp_path / "rows.csv", ["outcome"])
-        found = fixed or schema.infer(table, TaskSection(label="outcome", **task))
+        numbers = Numbers(table, task.get("decimal"))
+        found = fixed or schema.infer(numbers, TaskSection(label="outcome", **task))
         inputs, targets = (
-            schema.features(table, found, task.get("decimal")),
-            schema.targets(table, "outcome", found.label, None),
+            schema.features(numbers, found),
+            schema.targets(numbers, "outcome", found.label),
         )
         return schema.canonical(found), inputs.tolist(), targets.tolist()
 
@@ -111,7 +113,7 @@ def test_numbers_read_back_in_any_style(tmp_path_factory, values, style):
     path.write_text(
         "x;y\n" + "".join(f"{value:,.2f}".translate(str.maketrans(".,", style)) + ";a\n" for value in values)
     )
-    read = schema.features(sheet.read(path, ["y"]), Schema(label=Column(), columns={"x": Column()}), None)
+    read = schema.features(Numbers(sheet.read(path, ["y"]), None), Schema(label=Column(), columns={"x": Column()}))
     assert read[:, 0].tolist() == pytest.approx(list(map(float, values)), rel=1e-6)
 
 

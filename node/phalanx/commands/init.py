@@ -88,8 +88,9 @@ def init(folder: Path, data: Path | None, label: str | None) -> list[Path]:
 def _csv_task(folder: Path, data: Path, label: str) -> str:
     from phalanx.tables import schema as schemas
     from phalanx.tables import sheet as sheets
+    from phalanx.tables.cells import Numbers
 
-    schema = schemas.infer(sheets.read(data, [label]), TaskSection(label=label))
+    schema = schemas.infer(Numbers(sheets.read(data, [label]), None), TaskSection(label=label))
     return CSV_TASK.format(
         data=_toml(os.path.relpath(data.resolve(), folder.resolve())),
         label=_toml(label),

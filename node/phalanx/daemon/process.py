@@ -1,10 +1,13 @@
 """Running a node as a process of its own. Only here may process-wide settings change."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
+import os
 import platform
 import signal
+import sys
 from pathlib import Path
 
 import uvloop
@@ -22,6 +25,13 @@ def tune_allocator() -> None:
         settings = {M_MMAP_THRESHOLD: 1 << 30, M_TRIM_THRESHOLD: (1 << 31) - 1, M_TOP_PAD: 16 << 20, M_ARENA_MAX: 1}
         for option, value in settings.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _schedule_as_batch() -> None:
+    """Otherwise every message that arrives throws a busy thread off its core, and out of its cache."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # Some container sandboxes refuse.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def serve(node: Node, listen: str | None, folder: Path, metrics: str | None = None) -> Result:
@@ -45,6 +55,7 @@ def serve(node: Node, listen: str | None, folder: Path, metrics: str | None = No
         finally:
             watching.cancel()
 
+    _schedule_as_batch()
     monitor, state = Monitor(node, folder), "failed"
     if metrics:
         monitor.serve_metrics(metrics)

@@ -27,7 +27,7 @@ class Numbers:
     """Reads the numbers of one sheet, which has one decimal mark throughout."""
 
     def __init__(self, sheet: Sheet, decimal: str | None) -> None:
-        self._sheet, self._decimal = sheet, decimal
+        self.sheet, self._decimal = sheet, decimal
         self._tidied: dict[str, tuple[pl.Series, dict[str, pl.Series]]] = {}
 
     def share(self, column: pl.Series) -> float:
@@ -39,12 +39,12 @@ class Numbers:
     def read(self, column: pl.Series) -> pl.Series:
         """Float64, with null for a missing value. Raises PhalanxError for a cell that is no number."""
         text, fits = self._tidy(column)
-        self._sheet.refuse(column, ~(fits["."] | fits[","]), "is not a number")
+        self.sheet.refuse(column, ~(fits["."] | fits[","]), "is not a number")
         point = self._mark(column) if text.str.contains("[.,]").any() else "."
-        self._sheet.refuse(column, ~fits[point], f"is not a number with the decimal mark {point!r}, as the rest are")
+        self.sheet.refuse(column, ~fits[point], f"is not a number with the decimal mark {point!r}, as the rest are")
         plain = text.str.replace_all(f"[{',' if point == '.' else '.'} '%]", "").str.replace(",", ".", literal=True)
         values = plain.cast(pl.Float64) / (1 + 99 * text.str.ends_with("%").cast(pl.Float64))
-        self._sheet.refuse(column, values.abs() > 1e30, "is too large")
+        self.sheet.refuse(column, values.abs() > 1e30, "is too large")
         return values
 
     def _tidy(self, column: pl.Series) -> tuple[pl.Series, dict[str, pl.Series]]:
@@ -64,13 +64,13 @@ class Numbers:
         """The decimal mark: as the run file says, or as this column's cells show, or else the other columns'."""
         if self._decimal:
             return self._decimal
-        if mark := self._shown([column]) or self._shown([each for each in self._sheet.cells if self.share(each) > 0.8]):
+        if mark := self._shown([column]) or self._shown([each for each in self.sheet.cells if self.share(each) > 0.8]):
             return mark
         text = self._tidy(column)[0]
-        if self._sheet.separator == "," and not text.str.contains(",").any():
+        if self.sheet.separator == "," and not text.str.contains(",").any():
             return "."
         cause = """could have a decimal mark or a thousands separator; set task.decimal to "." or ",\""""
-        self._sheet.refuse(column, text.str.contains("[.,]"), cause)
+        self.sheet.refuse(column, text.str.contains("[.,]"), cause)
         raise PhalanxError(cause)
 
     def _shown(self, columns: list[pl.Series]) -> str | None:

@@ -11,6 +11,7 @@ from phalanx.config import Schema
 from phalanx.errors import PhalanxError
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
+from phalanx.tables.cells import Numbers
 
 NUMBER = re.compile(r"[+-]?[0-9.,]+(e[+-]?[0-9]+)?%?", re.IGNORECASE)
 
@@ -19,7 +20,7 @@ def predict(model: torch.nn.Module, schema: Schema, data: Path, decimal: str | N
     """The rows of `data` with the predictions added, as CSV text."""
     sheet = sheets.read(data, list(schema.columns))
     with torch.no_grad():
-        outputs = torch.cat([model(rows) for rows in schemas.features(sheet, schema, decimal).split(4096)])
+        outputs = torch.cat([model(rows) for rows in schemas.features(Numbers(sheet, decimal), schema).split(4096)])
     if classes := schema.label.categories:
         names = ["prediction", *(f"probability of {name}" for name in classes)]
         shares = outputs.softmax(dim=1).tolist()

@@ -23,23 +23,26 @@ MAX_NUMERIC_CLASSES = 10
 IDENTIFIER = re.compile(r"(.*[ _.-])?(id|index|row|no|nr|number|#)|unnamed: ?\d+")
 
 
-def infer(sheet: Sheet, task: TaskSection) -> Schema:
+def infer(numbers: Numbers, task: TaskSection) -> Schema:
     assert task.label
-    numbers, label = Numbers(sheet, task.decimal), sheet.column(task.label)
+    sheet = numbers.sheet
+    label = sheet.column(task.label)
     skipped = {label.name, *(sheet.column(name).name for name in task.ignore)}
     columns = {}
     for column in sheet.cells:
         if column.name in skipped:
             continue
-        spellings = None if numbers.share(column) > 0.5 else cells.categories(column.unique())
-        if spellings is not None and spellings.is_in(cells.MISSING).all():
+        name = sheet.headers[column.name]
+        if numbers.share(column) > 0.5:
+            if not (IDENTIFIER.fullmatch(column.name) and column.n_unique() == len(column)):
+                columns[name] = _scaling(numbers.read(column))
+                continue
+        elif (folded := cells.categories(column.unique())).is_in(cells.MISSING).all():
             continue
-        if spellings is None and not (IDENTIFIER.fullmatch(column.name) and column.n_unique() == len(column)):
-            columns[sheet.headers[column.name]] = _scaling(numbers.read(column))
-        elif spellings is not None and spellings.n_unique() <= min(MAX_CATEGORIES, max(10, len(column) // 2)):
-            columns[sheet.headers[column.name]] = Column(categories=_spellings(column))
-        else:
-            log.warning("%s: leaving out %r, an identifier or free text", sheet.path.name, sheet.headers[column.name])
+        elif folded.n_unique() <= min(MAX_CATEGORIES, max(10, len(column) // 2)):
+            columns[name] = Column(categories=_spellings(column))
+            continue
+        log.warning("%s: leaving out %r, an identifier or free text", sheet.path.name, name)
     if not columns:
         raise PhalanxError(f"{sheet.path} has no column to learn from besides {task.label!r}")
     return Schema(columns=columns, label=_label(sheet, label, numbers, task.target))
@@ -78,11 +81,11 @@ def width(schema: Schema) -> int:
     )
 
 
-def features(sheet: Sheet, schema: Schema, decimal: str | None) -> Tensor:
+def features(numbers: Numbers, schema: Schema) -> Tensor:
     """(rows, width). A missing number is the mean, with a flag if the schema has one; a missing category is none."""
+    sheet, start = numbers.sheet, 0
     if len(sheet.rows) * width(schema) > MAX_VALUES:
         raise PhalanxError(f"{sheet.path} would be over {MAX_VALUES:,} values; list its widest columns in task.ignore")
-    numbers, start = Numbers(sheet, decimal), 0
     matrix = np.zeros((len(sheet.rows), width(schema)), np.float32)
     for name in sorted(schema.columns, key=fold):
         spec, column = schema.columns[name], sheet.column(name)
@@ -99,10 +102,11 @@ def features(sheet: Sheet, schema: Schema, decimal: str | None) -> Tensor:
     return torch.from_numpy(matrix)
 
 
-def targets(sheet: Sheet, label: str, spec: Column, decimal: str | None) -> Tensor:
+def targets(numbers: Numbers, label: str, spec: Column) -> Tensor:
     """Class numbers (rows,), or standardised values (rows, 1)."""
+    sheet = numbers.sheet
     column = sheet.column(label)
-    values = _codes(sheet, column, spec.categories) if spec.categories else Numbers(sheet, decimal).read(column)
+    values = _codes(sheet, column, spec.categories) if spec.categories else numbers.read(column)
     sheet.refuse(column, values.is_null(), "is no label; fill it in or delete the row")
     if spec.categories:
         return torch.tensor(values.to_numpy())

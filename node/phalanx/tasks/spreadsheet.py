@@ -12,6 +12,7 @@ from phalanx.errors import PhalanxError
 from phalanx.learning.task import NodeInfo, Task
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
+from phalanx.tables.cells import Numbers
 from phalanx.tasks import models, partitions
 
 OWN_FILE = "{name}"
@@ -73,11 +74,12 @@ def load(run: Run, name: str) -> Table:
     path = Path(str(task.data).replace(OWN_FILE, name))
     if (key := (path, repr((task, path.exists() and path.stat().st_mtime_ns)))) not in _TABLES:
         sheet = sheets.read(path, [task.label, *(task.table.columns if task.table else ())])
-        schema = task.table or schemas.infer(sheet, task)
+        numbers = Numbers(sheet, task.decimal)
+        schema = task.table or schemas.infer(numbers, task)
         if sheets.fold(task.label) in map(sheets.fold, schema.columns):
             raise PhalanxError(f"task.schema.columns must not include the label, {task.label!r}")
-        targets = schemas.targets(sheet, task.label, schema.label, task.decimal)
-        _TABLES[key] = Table(schema, schemas.canonical(schema), schemas.features(sheet, schema, task.decimal), targets)
+        targets = schemas.targets(numbers, task.label, schema.label)
+        _TABLES[key] = Table(schema, schemas.canonical(schema), schemas.features(numbers, schema), targets)
     return _TABLES[key]
 
 
