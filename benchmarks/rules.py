@@ -26,7 +26,7 @@ PAPER: Sweep = {
     **{attack: [(1, 0)] for attack in ("mimic", "huge", "nan")},
 }
 HARD: Sweep = {
-    "ascent": [(0.7, 0), (1, 0), (3, 0)],
+    "ascent": [(0.7, 0), (1, 0), (1.2, 0), (3, 0)],
     "centred-ascent": [(1, 0), (0.5, 0.35), (1, 0.7)],
     **{attack: [(1, 0)] for attack in ("anchor", "label-flip", "adaptive")},
 }
@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_file", type=Path)
     parser.add_argument("tables", nargs="+", choices=["calm", "hard", "field", "cnn"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[41, 42, 43])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[51, 52, 53])
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a rule.")
     options = parser.parse_args()
     bench = Bench(options.run_file, options.seeds, options.cache)

@@ -1,11 +1,13 @@
 from unittest.mock import patch
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import phalanx
 from phalanx.aggregation.rtc_plus import RemoveThenClipPlus
+from phalanx.aggregation.rule import Neighbour
 
 floats = st.floats(width=32)
 
@@ -49,3 +51,14 @@ def test_the_short_cut_for_close_sites_gives_what_the_five_steps_give(seed, coun
     short = phalanx.aggregate(*arguments, before=points[1])
     with patch.object(RemoveThenClipPlus, "_at_ease", return_value=False):
         assert torch.allclose(short, phalanx.aggregate(*arguments, before=points[1]))
+
+
+@pytest.mark.parametrize(("length", "discounted"), [(1.0, True), (4.0, False)])
+def test_a_weak_pull_costs_weight_unless_the_neighbour_has_much_to_teach(length, discounted):
+    rule, axes, out = RemoveThenClipPlus(0.25), torch.eye(4), torch.empty(4)
+    halves = [axes[1], axes[2], axes[0] + length * axes[3]]
+    for _ in range(20):
+        rule.memory.pop("work", None)
+        kept = rule.mix(axes[0], [Neighbour(str(i), each, 0.25) for i, each in enumerate(halves)], torch.zeros(4), out)
+    assert out[3] == pytest.approx(0.25 * length * kept["2"] * (0.3 if discounted else 1))
+    assert kept["2"] > 0.5

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from phalanx.aggregation import doubt
-from phalanx.aggregation.rule import TINY, Geometry
+from phalanx.aggregation.rule import TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
 
 DECAY = 0.9
@@ -18,6 +18,8 @@ REACH = 1.5
 """A pull is the cosine of offset and step, with the offset's length taken as at most this many steps."""
 LEAST_PULL = 0.1
 """If nobody pulls back this much, the node is merely behind."""
+FAR = 1.3
+"""Median distances. Beyond this a neighbour has much to teach, however it points, and keeps its weight."""
 TOLERANCE, FLOOR = 0.25, 0.3
 
 
@@ -34,4 +36,5 @@ def discounts(memory: dict[str, Any], around: Geometry, budget: float) -> Array 
         return 1.0
     # Where two neighbourhoods differ, an offset is mostly lag.
     shortfall = (1 - np.array(pulls) / strongest) * (1 - around.outside)
+    shortfall *= around.distances <= FAR * weighted_median(around.distances, around.weights)
     return np.maximum(FLOOR, doubt.worst_beyond(shortfall, TOLERANCE, around.weights, budget))
