@@ -6,6 +6,7 @@ A cell is the accuracy at the attack's worst strength, as a mean over seeds.
 import argparse
 from collections.abc import Iterable, Sequence
 from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -80,23 +81,28 @@ class Bench:
         print(grid.table(["Group", "Rule", *sweep, "Worst gap"], rows), flush=True)
 
     def ranking(self, settings: list[str], rivals: Sequence[str], sweep: Sweep, scouting: list[str]) -> None:
-        """Each rule at its worst. A rival's worst is found under `scouting` on one seed, which can only flatter it."""
-        points, rows = points_of(sweep), []
+        """`rtc+` at its worst, and each rival under the first attack that brings it lower, which can only flatter it.
+
+        A rival meets the attacks in the order of the harm that they do it under `scouting`, on one seed.
+        """
+        points = points_of(sweep)
         bound = min(self.scores(settings, "oracle", points, self._seeds).values())
-        for rule in ["rtc+", *rivals]:
-            tried = points if rule == "rtc+" else [lowest(self.scores(scouting, rule, points, self._seeds[:1]))]
-            scores = self.scores(settings, rule, tried, self._seeds)
-            attack, point = worst = lowest(scores)
-            rows.append([rule, f"{attack} × {point[0]}", f"{scores[worst]:.1f}", f"{bound - scores[worst]:z.1f}"])
+        found = {"rtc+": self.scores(settings, "rtc+", points, self._seeds)}
+        for rule in rivals:
+            scouted, found[rule] = self.scores(scouting, rule, points, self._seeds[:1]), {}
+            for each in sorted(points, key=scouted.__getitem__):
+                found[rule] |= self.scores(settings, rule, [each], self._seeds)
+                if found[rule][each] < min(found["rtc+"].values()):
+                    break
+        rows = []
+        for rule, scores in found.items():
+            (attack, point), accuracy = min(scores.items(), key=itemgetter(1))
+            rows.append([rule, f"{attack} × {point[0]}", f"{accuracy:.1f}", f"{bound - accuracy:z.1f}"])
         print(grid.table(["Rule", "Worst attack", "Accuracy", "Gap"], rows), flush=True)
 
 
 def points_of(sweep: Sweep) -> list[Point]:
     return [(attack, point) for attack in sweep for point in sweep[attack]]
-
-
-def lowest(scores: dict[Point, float]) -> Point:
-    return min(scores, key=scores.__getitem__)
 
 
 def main() -> None:
