@@ -62,3 +62,12 @@ def test_a_weak_pull_costs_weight_unless_the_neighbour_has_much_to_teach(length,
         kept = rule.mix(axes[0], [Neighbour(str(i), each, 0.25) for i, each in enumerate(halves)], torch.zeros(4), out)
     assert out[3] == pytest.approx(0.25 * length * kept["2"] * (0.3 if discounted else 1))
     assert kept["2"] > 0.5
+
+
+def test_with_the_default_budget_of_a_larger_group_nobody_is_discounted():
+    rule, axes, out = RemoveThenClipPlus(1 / 6), torch.eye(6), torch.empty(6)
+    neighbours = [Neighbour(str(i), each, 1 / 6) for i, each in enumerate([*axes[1:5], axes[0] + axes[5]])]
+    for _ in range(20):
+        rule.memory.pop("work", None)
+        kept = rule.mix(axes[0], neighbours, torch.zeros(6), out)
+    assert out[5] >= 0.999 * kept["4"] / 6 > 0.1

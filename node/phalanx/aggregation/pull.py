@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from phalanx.aggregation import doubt
-from phalanx.aggregation.rule import TINY, Geometry, weighted_median
+from phalanx.aggregation.rule import SLACK, TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
 
+LEAST_BUDGET = 0.2
+"""Liars with no more than this share of the weight gain little that way, and the discount would only add noise."""
 DECAY = 0.9
 REACH = 1.5
 """A pull is the cosine of offset and step, with the offset's length taken as at most this many steps."""
@@ -25,7 +27,7 @@ TOLERANCE, FLOOR = 0.25, 0.3
 
 def discounts(memory: dict[str, Any], around: Geometry, budget: float) -> Array | float:
     """(k,) factors, from each neighbour's running mean pull as a share of the strongest."""
-    if not around.step:
+    if not around.step or budget <= LEAST_BUDGET * (1 + SLACK) * sum(around.weights.tolist()):
         return 1.0
     step, means = around.step, memory.setdefault("pull", {})
     for name, product, distance in zip(around.names, around.pull.tolist(), around.distances.tolist(), strict=True):
