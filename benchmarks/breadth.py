@@ -20,8 +20,8 @@ from workload import NODES
 
 import phalanx
 from phalanx.aggregation import RULES
-from phalanx.fillin.steward import METHODS
 from phalanx.learning.algorithms import ALGORITHMS
+from phalanx.training.agent_factory import METHODS
 
 SHAPES = Path(__file__).with_name("shapes.py").resolve()
 SCENARIOS = Path(sys.argv[1]).resolve()

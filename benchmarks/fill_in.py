@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster.experiments import grid
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import torch
 
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster.simulator.runner import simulate
 
 SEEDS = 31, 32

@@ -12,8 +12,8 @@ from statistics import fmean
 
 from harness import faults
 
-from phalanx import runfile
-from phalanx.config import Run
+from phalanx.run import runfile
+from phalanx.run.config import Run
 from phalanx_cluster.experiments import grid
 
 Point = tuple[str, tuple[float, float]]

@@ -10,9 +10,10 @@ import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader
 
-from phalanx import runfile, tasks, topology
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.daemon.process import tune_allocator
+from phalanx.run import runfile, topology
+from phalanx.run.config import Run
 from phalanx_cluster.simulator.runner import simulate
 
 COMMON = ["attack.kind=none", "rounds=50", "training.mixing_rounds=0", "training.evaluate_every=1000"]

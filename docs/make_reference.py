@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from typer.main import get_command
 
-from phalanx import config
+from phalanx.run import config
 from phalanx_cluster import cli
 
 SECTIONS: dict[str, type[config.Section]] = {
@@ -24,7 +24,7 @@ SECTIONS: dict[str, type[config.Section]] = {
     "[privacy], which turns DP-SGD on": config.Privacy,
     "[checkpoint]": config.Checkpoints,
     "[telemetry]": config.Telemetry,
-    "[[peers]]": config.Peer,
+    "[[peers]]": config.PeerEntry,
     "[attack], for cluster and simulate": config.Attack,
     "[[faults]], for cluster and simulate": config.Fault,
 }

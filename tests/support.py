@@ -8,10 +8,10 @@ import time
 import tomllib
 from pathlib import Path
 
-from phalanx import site
-from phalanx.config import Run
+from phalanx.daemon import site
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
+from phalanx.run.config import Run
 from phalanx.transport import identity
 from phalanx_cluster.processes import reserve_port
 from phalanx_cluster.simulator.runner import simulate

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from phalanx.cli import DataFile, KeyFile, Overrides, RunFile, app
+from phalanx.commands.cli import DataFile, KeyFile, Overrides, RunFile, app
 from phalanx.errors import PhalanxError
 
 DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
@@ -33,7 +33,7 @@ def cluster(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Place the nodes on this Ray cluster.")] = None,
 ) -> None:
     """Run every node as a process of its own, on this machine or on Ray."""
-    from phalanx import runfile
+    from phalanx.run import runfile
 
     run = runfile.load(run_file, overrides or [])
     if resume and not out:
@@ -51,7 +51,7 @@ def cluster(
 @app.command()
 def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None) -> None:
     """Play the same run in one process, deterministically."""
-    from phalanx import runfile
+    from phalanx.run import runfile
 
     run = runfile.load(run_file, overrides or [])
 
@@ -71,8 +71,10 @@ def check(
     """Check the run file, data and model with one dry step. With --as, test every link too."""
     import asyncio
 
-    from phalanx import aggregation, runfile, site, topology
+    from phalanx import aggregation
     from phalanx.commands import check
+    from phalanx.daemon import site
+    from phalanx.run import runfile, topology
     from phalanx.transport import handshake
     from phalanx_cluster import attacks
     from phalanx_cluster.simulator import oracles

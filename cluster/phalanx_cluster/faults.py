@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from phalanx.config import Fault, Phase
-from phalanx_cluster.reports import Elapsed, Report, Struck
+from phalanx.run.config import Fault, Phase
+from phalanx_cluster.pipe_messages import Elapsed, Report, Struck
 
 SIGNALS = {"kill": signal.SIGKILL, "restart": signal.SIGKILL, "freeze": signal.SIGSTOP}
 PACE_ROUNDS = 20

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import torch
 
-from phalanx import aggregation, tasks, topology
-from phalanx.config import Run
+from phalanx import aggregation, tasks
 from phalanx.protocol.messages import Event
-from phalanx.results import Result
+from phalanx.run import topology
+from phalanx.run.config import Run
+from phalanx.store.results import Result
 from phalanx_cluster import attacks
+from phalanx_cluster.pipe_messages import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
 from phalanx_cluster.processes import LocalProcesses, Processes
 from phalanx_cluster.progress import Display
 from phalanx_cluster.record import Record, claim
-from phalanx_cluster.reports import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
 from phalanx_cluster.schedule import LASTING, Schedule
 
 RUNNING = ("starting", "waiting", "training")

@@ -15,8 +15,6 @@ from typing import Any
 
 import torch
 
-from phalanx import presence
-from phalanx.config import Phase, Run
 from phalanx.daemon import process
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
@@ -24,10 +22,12 @@ from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.errors import PhalanxError
 from phalanx.learning.task import Task
 from phalanx.protocol.messages import Event
+from phalanx.run.config import Phase, Run
+from phalanx.store import lock
 from phalanx.transport.identity import Identity
 from phalanx_cluster.attacks.liar import Liar
 from phalanx_cluster.faults import Injector
-from phalanx_cluster.reports import Failed, GiveUp, Heal, Metrics, Progress, Report
+from phalanx_cluster.pipe_messages import Failed, GiveUp, Heal, Metrics, Progress, Report
 
 PROGRESS_SECONDS = 0.2
 PR_SET_PDEATHSIG = 1
@@ -101,7 +101,7 @@ def main(run: Run, identity: Identity, folder: Path, over: set[int], pipe: Conne
     reporter = Reporter(run, identity.name, over, pipe)
     address = next(peer.address for peer in run.peers if peer.name == identity.name)
     try:
-        with presence.occupy(folder):
+        with lock.occupy(folder):
             reporter.report(process.serve(Node(run, identity, folder, reporter), address, folder))
     except PhalanxError as error:
         reporter.report(Failed(str(error)))
@@ -113,6 +113,6 @@ if __name__ == "__main__":  # Under Ray, which cannot fork: the arguments are th
     die_with(int(sys.argv[2]))
     process.tune_allocator()
     torch.set_num_threads(1)
-    warden = Connection(int(sys.argv[1]))
-    config, own_identity, own_folder, faults_over = warden.recv()
-    main(config, own_identity, own_folder, faults_over, warden)
+    actor = Connection(int(sys.argv[1]))
+    config, own_identity, own_folder, faults_over = actor.recv()
+    main(config, own_identity, own_folder, faults_over, actor)

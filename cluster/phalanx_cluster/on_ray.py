@@ -14,12 +14,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from phalanx import storage
-from phalanx.config import Peer, Run
 from phalanx.errors import PhalanxError
+from phalanx.run.config import PeerEntry, Run
+from phalanx.store import files
 from phalanx.transport import identity
+from phalanx_cluster.pipe_messages import Order, Report
 from phalanx_cluster.processes import reserve_port
-from phalanx_cluster.reports import Order, Report
 
 try:
     import ray
@@ -29,7 +29,7 @@ except ImportError:
 RESULTS = ("model.safetensors", "result.json", "metrics.jsonl", "events.jsonl", "privacy.json")
 
 
-class Warden:
+class NodeActor:
     """The Ray actor beside one node. It makes the node's key, so no key ever passes through Ray."""
 
     def __init__(self, name: str) -> None:
@@ -71,9 +71,9 @@ class Warden:
         """End the node, and hand over its results."""
         if hasattr(self, "_child"):
             self._child.kill()
-        files = {name: path.read_bytes() for name in RESULTS if (path := self._folder / "out" / name).exists()}
+        results = {name: path.read_bytes() for name in RESULTS if (path := self._folder / "out" / name).exists()}
         shutil.rmtree(self._folder, ignore_errors=True)
-        return files
+        return results
 
 
 class RayProcesses:
@@ -87,20 +87,20 @@ class RayProcesses:
         )
         if not machines:
             raise PhalanxError(f"the Ray cluster at {address} has no machine with a CPU")
-        place, actor = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy, ray.remote(Warden)
-        self._wardens: dict[str, Any] = {
-            name: actor.options(
+        place, remote = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy, ray.remote(NodeActor)
+        self._actors: dict[str, Any] = {
+            name: remote.options(
                 num_cpus=0, scheduling_strategy=place(machines[index % len(machines)], soft=False)
             ).remote(name)
             for index, name in enumerate(run.members)
         }
         try:
             cards = dict(
-                zip(run.members, ray.get([each.introduce.remote() for each in self._wardens.values()]), strict=True)
+                zip(run.members, ray.get([each.introduce.remote() for each in self._actors.values()]), strict=True)
             )
         except ray.exceptions.RayError as error:
             raise PhalanxError(f"Ray could not start a node; is Phalanx installed on every machine? {error}") from None
-        peers = [Peer(name=name, certificate=Path(name), address=address) for name, (address, _) in cards.items()]
+        peers = [PeerEntry(name=name, certificate=Path(name), address=address) for name, (address, _) in cards.items()]
         self._run, self._folder = run.with_peers(peers), folder
         self._certificates = {name: certificate for name, (_, certificate) in cards.items()}
         self._statuses: dict[str, int | None] = {}
@@ -111,28 +111,28 @@ class RayProcesses:
         return ours
 
     def signal(self, name: str, number: signal.Signals) -> None:
-        self._wardens[name].signal.remote(int(number))
+        self._actors[name].signal.remote(int(number))
 
     def reap(self, name: str) -> int | None:
         return self._statuses[name]
 
     def close(self) -> None:
-        for name, warden in self._wardens.items():
+        for name, actor in self._actors.items():
             with contextlib.suppress(ray.exceptions.RayError):
-                files = ray.get(warden.close.remote())
-                for file in files.keys() & set(RESULTS):
-                    with storage.replacing(self._folder / name / file) as scratch:
-                        scratch.write_bytes(files[file])
+                results = ray.get(actor.close.remote())
+                for file in results.keys() & set(RESULTS):
+                    with files.replacing(self._folder / name / file) as scratch:
+                        scratch.write_bytes(results[file])
         ray.shutdown()
 
     def _relay(self, name: str, over: set[int], pipe: Connection) -> None:
-        warden, self._statuses[name] = self._wardens[name], None
+        actor, self._statuses[name] = self._actors[name], None
         with pipe, contextlib.suppress(ray.exceptions.RayError, EOFError, OSError):
-            ray.get(warden.start.remote(self._run, self._certificates, over))
+            ray.get(actor.start.remote(self._run, self._certificates, over))
             while self._statuses[name] is None:
                 orders = []
                 while pipe.poll():
                     orders.append(pipe.recv())
-                reports, self._statuses[name] = ray.get(warden.trade.remote(orders))
+                reports, self._statuses[name] = ray.get(actor.trade.remote(orders))
                 for report in reports:
                     pipe.send(report)

@@ -15,8 +15,8 @@ from typing import Protocol
 
 import torch
 
-from phalanx.config import Peer, Run
 from phalanx.daemon import process
+from phalanx.run.config import PeerEntry, Run
 from phalanx.transport import identity
 from phalanx_cluster import member
 
@@ -27,7 +27,7 @@ def enrol(run: Run, addresses: dict[str, str]) -> tuple[Run, dict[str, identity.
         files = {name: identity.generate(name, Path(folder)) for name in run.members}
         certificates = {name: certificate.read_bytes() for name, (_, certificate) in files.items()}
         identities = {name: identity.Identity(name, key.read_bytes(), certificates) for name, (key, _) in files.items()}
-    peers = [Peer(name=name, certificate=files[name][1], address=addresses[name]) for name in run.members]
+    peers = [PeerEntry(name=name, certificate=files[name][1], address=addresses[name]) for name in run.members]
     return run.with_peers(peers), identities
 
 

@@ -12,9 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from phalanx.config import Fault
 from phalanx.protocol.messages import Event
-from phalanx.telemetry import describe
+from phalanx.run.config import Fault
+from phalanx.store.telemetry import describe
 from phalanx_cluster import attacks
 from phalanx_cluster.record import Record
 

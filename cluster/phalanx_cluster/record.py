@@ -5,11 +5,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from phalanx import storage, topology
-from phalanx.config import Fault, Run
 from phalanx.errors import PhalanxError
 from phalanx.protocol.messages import Event
-from phalanx.results import Result
+from phalanx.run import topology
+from phalanx.run.config import Fault, Run
+from phalanx.store import files
+from phalanx.store.results import Result
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Record:
         self.metrics.append({"node": node, **values})
 
     def write(self, folder: Path) -> None:
-        storage.write_json(folder / "summary.json", self.summary())
+        files.write_json(folder / "summary.json", self.summary())
 
     def add_fault(self, fault: Fault, round: int) -> None:
         self.faults.append({"kind": fault.kind, "nodes": fault.targets, "round": round, "phase": fault.phase})

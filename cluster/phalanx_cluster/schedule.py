@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from phalanx.config import Fault
+from phalanx.run.config import Fault
 
 LASTING = ("partition", "slow")
 """Faults that a node's new process takes up again."""

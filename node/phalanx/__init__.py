@@ -8,15 +8,15 @@ from phalanx.errors import PhalanxError
 if TYPE_CHECKING:
     from phalanx.aggregation import aggregate
     from phalanx.aggregation.rule import Rule, Weighing
+    from phalanx.joining import Peer, join
     from phalanx.learning.task import NodeInfo, Task
-    from phalanx.peer import Peer, join
 
 __all__ = ["NodeInfo", "Peer", "PhalanxError", "Rule", "Task", "Weighing", "aggregate", "join"]
 
 # These load on first use, so that `phalanx --help` does not wait for torch.
 _HOMES = {
-    "Peer": "phalanx.peer",
-    "join": "phalanx.peer",
+    "Peer": "phalanx.joining",
+    "join": "phalanx.joining",
     "Rule": "phalanx.aggregation.rule",
     "Weighing": "phalanx.aggregation.rule",
     "NodeInfo": "phalanx.learning.task",

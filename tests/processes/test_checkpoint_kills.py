@@ -11,7 +11,7 @@ SCRIPT = """
 import os, random, signal, sys, time
 from pathlib import Path
 import torch
-from phalanx.checkpoint import Checkpoint, Store
+from phalanx.store.checkpoint import Checkpoint, Store
 
 torch.set_num_threads(1)
 folder, kills, rng = Path(sys.argv[1]), int(sys.argv[2]), random.Random(0)

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from phalanx import site
+from phalanx.daemon import site
 from phalanx.transport import identity
 from phalanx_cluster.processes import reserve_port
 from tests.support import TASKS, cluster, phalanx, until, wait_for

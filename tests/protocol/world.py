@@ -5,11 +5,11 @@ import itertools
 import random
 from collections import defaultdict
 
-from phalanx import topology
-from phalanx.config import Run
 from phalanx.protocol import inbox
 from phalanx.protocol.messages import Frame
 from phalanx.protocol.rounds import Rounds
+from phalanx.run import topology
+from phalanx.run.config import Run
 
 TICK, HEARTBEAT = 0.2, 0.4
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster.simulator.runner import simulate
 from tests.support import SORTED_DIGITS, TASKS, events, fault, simulated
 

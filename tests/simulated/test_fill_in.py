@@ -2,14 +2,15 @@ import pytest
 import safetensors.torch
 import torch
 
-from phalanx import tasks, topology
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.fillin import will
 from phalanx.fillin.evidence import Unfit
 from phalanx.fillin.memory import Memory
 from phalanx.learning import algorithms
 from phalanx.learning.batches import Batch
 from phalanx.protocol import hosts
+from phalanx.run import topology
+from phalanx.run.config import Run
 from phalanx_cluster.simulator.world import World
 from tests.support import SORTED_DIGITS, TASKS, events, fault, simulated
 
@@ -159,7 +160,7 @@ def test_a_malformed_will_is_refused(change):
         Run.model_validate({**method("will"), "faults": [{"kind": "kill", "node": "node-1", "round": 1}]}), print
     )
     tensors = {"inputs": torch.ones(1, 1, 8, 8), "targets": torch.tensor([0]), "counts": torch.tensor([5])}
-    steward = world.seats["node-0"].steward
-    steward.inherit("node-1", safetensors.torch.save(tensors | change) if change else b"junk")
+    factory = world.seats["node-0"].factory
+    factory.inherit("node-1", safetensors.torch.save(tensors | change) if change else b"junk")
     with pytest.raises(Unfit, match="will"):
-        steward.prepare("node-1")()
+        factory.prepare("node-1")()

@@ -6,7 +6,7 @@ import torch
 
 import phalanx
 from phalanx.aggregation import RULES, create
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.published import alie_z
 from phalanx_cluster.attacks.scene import Scene

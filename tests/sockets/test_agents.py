@@ -7,10 +7,11 @@ import time
 import pytest
 from safetensors import safe_open
 
-from phalanx import site, topology
+from phalanx.daemon import site
 from phalanx.learning.evaluation import evaluate
 from phalanx.protocol import hosts
 from phalanx.protocol.messages import Goodbye
+from phalanx.run import topology
 from tests.sockets.test_hostile import Mallory, full
 from tests.support import TASKS, phalanx, until
 
@@ -92,7 +93,7 @@ async def test_an_algorithm_that_waits_for_nobody_still_remembers_a_slow_starter
         scene.start("c", on_phase=dawdle)
         await scene.rounds("c", 20)
     for name, node in scene.nodes.items():
-        first = node.trainer.steward.memory.windows[0]
+        first = node.trainer.factory.memory.windows[0]
         assert (first.first_round, first.gradients.keys()) == (0, set(NAMES) - {name})
 
 

@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from phalanx import site
+from phalanx.daemon import site
 from phalanx.protocol.messages import Frame, Goodbye, Status
 from phalanx.transport import channels, codec, wire
 from phalanx.transport.identity import Identity

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from phalanx import runfile, tasks, topology
+from phalanx import tasks
 from phalanx.daemon.folder import Folder
 from phalanx.daemon.trainer import Trainer
 from phalanx.learning import algorithms
+from phalanx.run import runfile, topology
 
 
 def test_a_format_1_folder_resumes_whole(tmp_path):
@@ -20,7 +21,7 @@ def test_a_format_1_folder_resumes_whole(tmp_path):
     assert Folder(stored / "node-0", trainer, events.append).resume().round == 60
     assert [event.kind for event in events] == ["resumed"]
     assert learner.position == 60 and learner.momentum.any()
-    assert [window.rounds for window in trainer.steward.memory.about("node-2")] == [1, 1, 2, 4]
+    assert [window.rounds for window in trainer.factory.memory.about("node-2")] == [1, 1, 2, 4]
     final = load_file(stored / "node-0" / "model.safetensors")
     assert all(tensor.equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
     assert trainer.step(60, frozenset())

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phalanx import checkpoint
-from phalanx.checkpoint import Checkpoint, Store
 from phalanx.errors import PhalanxError
+from phalanx.store import checkpoint
+from phalanx.store.checkpoint import Checkpoint, Store
 
 OWNER = {"name": "run", "seed": 0, "layout": "abc", "node": "alice"}
 

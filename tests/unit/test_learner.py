@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from phalanx import PhalanxError, Task
-from phalanx.config import Training
 from phalanx.learning import batches
 from phalanx.learning.algorithms.dsgd import Dsgd
+from phalanx.run.config import Training
 from tests.user_tasks import points
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from phalanx import runfile
 from phalanx.errors import PhalanxError
+from phalanx.run import runfile
 
 
 @pytest.fixture

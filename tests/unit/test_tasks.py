@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx import tasks
-from phalanx.config import Run, TaskSection
 from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms.dsgd import Dsgd
 from phalanx.learning.evaluation import evaluate
+from phalanx.run.config import Run, TaskSection
 from phalanx.tasks import mnist, partitions
 from tests.support import TASKS
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phalanx import topology
-from phalanx.config import Run
 from phalanx.errors import PhalanxError
+from phalanx.run import topology
+from phalanx.run.config import Run
 
 
 def build(shape, nodes, seed=0, **network):

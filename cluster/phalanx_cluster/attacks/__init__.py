@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from phalanx import plugins, topology
-from phalanx.config import Run
+from phalanx.run import plugins, topology
+from phalanx.run.config import Run
 from phalanx_cluster.attacks import adaptive, published, simple
 from phalanx_cluster.attacks.scene import Scene
 

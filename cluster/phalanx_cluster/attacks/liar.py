@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from phalanx.config import Run
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.learning.task import Task
+from phalanx.run.config import Run
 from phalanx.transport.feed import Feed
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.scene import Scene

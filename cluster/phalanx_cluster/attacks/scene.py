@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx.aggregation.rule import Rule
-from phalanx.config import Run
+from phalanx.run.config import Run
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from itertools import product
 from pathlib import Path
 
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster.experiments import grid, plots
 
 NODES = {"iris": 3, "wine": 3, "digits": 5, "mnist": 5}

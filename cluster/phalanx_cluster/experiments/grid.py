@@ -13,9 +13,10 @@ from typing import TypeVar
 
 import torch
 
-from phalanx import storage, tasks
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.daemon.process import tune_allocator
+from phalanx.run.config import Run
+from phalanx.store import files
 from phalanx_cluster.processes import usable_cores
 from phalanx_cluster.simulator.runner import simulate
 
@@ -56,7 +57,7 @@ def _play_one(job: tuple[Path, Run]) -> None:
         by_round[values["round"]].append(100 * values["accuracy"])
     curve = [(round, fmean(scores)) for round, scores in sorted(by_round.items())]
     agents = sum(event["kind"] == "agent-started" for event in record.events)
-    storage.write_json(path, {"accuracy": curve[-1][1], "curve": curve, "agents": agents})
+    files.write_json(path, {"accuracy": curve[-1][1], "curve": curve, "agents": agents})
 
 
 def spread(outcomes: Iterable[Outcome]) -> str:

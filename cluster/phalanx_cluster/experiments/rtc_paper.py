@@ -3,7 +3,7 @@
 from itertools import product
 from pathlib import Path
 
-from phalanx.config import Run
+from phalanx.run.config import Run
 from phalanx_cluster.experiments import grid, plots
 
 FIGURES = {1: ("logistic", 5, 0.2), 2: ("cnn", 5, 0.2), 3: ("cnn", 10, 0.3)}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import jinja2
 
-from phalanx import storage
 from phalanx.errors import PhalanxError
+from phalanx.store import files
 from phalanx_cluster.report import charts, story
 
 MARK = '<meta name="generator" content="phalanx">'
@@ -18,5 +18,5 @@ def write(folders: Sequence[Path], out: Path) -> None:
     runs = [story.read(folder) for folder in folders]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("phalanx_cluster.report", "."), autoescape=True)
     page = environment.get_template("page.html").render(runs=runs, charts=charts)
-    with storage.replacing(out) as scratch:
+    with files.replacing(out) as scratch:
         scratch.write_text(page, encoding="utf-8")

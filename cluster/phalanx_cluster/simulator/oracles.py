@@ -7,7 +7,7 @@ import numpy as np
 from phalanx import aggregation
 from phalanx.aggregation.clipping import SelfCentredClipping
 from phalanx.aggregation.rule import Geometry, Rule, Weighing
-from phalanx.config import Run
+from phalanx.run.config import Run
 
 
 class Oracle(Rule):

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from phalanx import results
-from phalanx.config import Run
 from phalanx.daemon.process import tune_allocator
 from phalanx.learning.algorithms.private import PrivateDsgd
 from phalanx.learning.evaluation import PROGRESS_ROWS
-from phalanx.privacy import Ledger
 from phalanx.protocol.messages import Event
-from phalanx.results import Result
-from phalanx.telemetry import Journal, Timing
+from phalanx.run.config import Run
+from phalanx.store import results
+from phalanx.store.ledger import Ledger
+from phalanx.store.results import Result
+from phalanx.store.telemetry import Journal, Timing
 from phalanx_cluster.progress import Display
 from phalanx_cluster.record import Record, claim
 from phalanx_cluster.simulator.world import World
@@ -67,7 +67,7 @@ def _play(world: World, record: Record, show: Callable[[], None]) -> None:
         if round < run.rounds:
             timing.end_round(1)
         for name, node in record.nodes.items():
-            if world.faulty and world.weather.down(name, round):
+            if world.faulty and world.plan.down(name, round):
                 node.state = "killed"
                 continue
             node.state, node.round = "training", min(round + 1, run.rounds)

@@ -7,20 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from phalanx import tasks, topology
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.fillin.evidence import Unfit
-from phalanx.fillin.steward import Steward
 from phalanx.learning import algorithms
 from phalanx.learning.learner import Learner
-from phalanx.participant import Participant
 from phalanx.protocol import hosts
 from phalanx.protocol.messages import Event
+from phalanx.run import topology
+from phalanx.run.config import Run
+from phalanx.training.agent_factory import AgentFactory
+from phalanx.training.participant import Participant
 from phalanx.transport.codec import Encoder
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.scene import Scene
 from phalanx_cluster.simulator import cohort, oracles
-from phalanx_cluster.simulator.weather import Weather
+from phalanx_cluster.simulator.fault_plan import FaultPlan
 
 SYNTHESIS_ROUNDS = 20
 """Stands in for the time that a real host spends on synthesis."""
@@ -34,7 +35,7 @@ class Seat:
     member: str
     encoder: Encoder | None
     """None with the exact codec."""
-    steward: Steward | None = None
+    factory: AgentFactory | None = None
     round: int = 0
     """The round that its last half-step set out from, which for a slow node is long before it was sent."""
     mixed: int = -1
@@ -52,7 +53,7 @@ class Seat:
 
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None]) -> None:
-        self.run, self.graph, self.weather = run, topology.build(run), Weather(run)
+        self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
         self.last_round = run.rounds + topology.mixing_rounds(run, self.graph) - 1
         self.honest, self.faulty = set(run.honest), bool(run.faults)
         self._record, self._attack = record, attacks.find(run)
@@ -73,7 +74,7 @@ class World:
             name, name, algorithms.create(task, run.training, (run.seed, run.members.index(name)), run.privacy)
         )
         if run.fill_in.method != "drop" and run.faults:
-            seat.steward = Steward(run, self.graph, seat.participant)
+            seat.factory = AgentFactory(run, self.graph, seat.participant)
         return seat
 
     def _seat(self, name: str, member: str, learner: Learner) -> Seat:
@@ -84,16 +85,16 @@ class World:
         return Seat(Participant(self.run, self.graph, name, learner, rule, record), member, encoder)
 
     def play(self, round: int) -> None:
-        weather, stormy = self.weather, bool(self.weather.current(round) or self.weather.current(round - 1))
-        if stormy:
+        plan, disturbed = self.plan, bool(self.plan.current(round) or self.plan.current(round - 1))
+        if disturbed:
             self._tend_agents(round)
         working = [
             seat
             for seat in (*self.seats.values(), *(agent for agent in self._agents.values() if isinstance(agent, Seat)))
             if seat.member not in self._liars
-            and not (stormy and (weather.down(seat.member, round) or weather.idle(seat.member, round)))
+            and not (disturbed and (plan.down(seat.member, round) or plan.idle(seat.member, round)))
         ]
-        speakers = [self._speakers(seat, round, stormy) for seat in working]
+        speakers = [self._speakers(seat, round, disturbed) for seat in working]
         # As on real nodes, one with no live neighbour pauses.
         turns = [(seat, heard) for seat, heard in zip(working, speakers, strict=True) if heard or len(self.seats) == 1]
         real = [seat.participant.learner for seat, _ in turns if seat.member == seat.participant.name]
@@ -107,24 +108,26 @@ class World:
         for seat, heard in turns:
             halves = self._halves(seat, heard, uphill)
             virtual = {name: member for name, member in heard.items() if member != name}
-            if seat.steward and seat.steward.memory.recording:
-                seat.steward.remember(round, {name: halves[name] for name in halves.keys() - virtual.keys()})
+            if seat.factory and seat.factory.memory.recording:
+                seat.factory.remember(round, {name: halves[name] for name in halves.keys() - virtual.keys()})
             lags = {
-                name: round - self.seats[name].round for name in halves.keys() - self._liars - virtual.keys() if stormy
+                name: round - self.seats[name].round
+                for name in halves.keys() - self._liars - virtual.keys()
+                if disturbed
             }
             seat.participant.mix(round, halves, virtual, lags, last=round == self.last_round)
 
-    def _speakers(self, seat: Seat, round: int, stormy: bool) -> dict[str, str]:
+    def _speakers(self, seat: Seat, round: int, disturbed: bool) -> dict[str, str]:
         """For each neighbour that `seat` hears in this round, the member that speaks for it."""
-        if not stormy:
+        if not disturbed:
             return {name: name for name in seat.participant.neighbours}
-        weather, here, heard = self.weather, seat.member, {}
+        plan, here, heard = self.plan, seat.member, {}
         for name in seat.participant.neighbours:
-            hidden, lost = weather.hidden(here, name, round), weather.lost(here, name, round)
+            hidden, lost = plan.hidden(here, name, round), plan.lost(here, name, round)
             self._report(seat, name, round, "lost" if lost else "suspected" if hidden else None)
             if not hidden:
                 heard[name] = name
-            elif lost and (host := self._host(here, name, round)) and not weather.hidden(here, host, round):
+            elif lost and (host := self._host(here, name, round)) and not plan.hidden(here, host, round):
                 running = isinstance(self._agents.get((name, host)), Seat)
                 if running and (host == here or self._may_fill_in(here, name)):
                     heard[name] = host
@@ -166,30 +169,30 @@ class World:
     # Virtual agents
 
     def _host(self, observer: str, peer: str, round: int) -> str | None:
-        return hosts.rightful(self.graph, peer, lambda host: self.weather.lost(observer, host, round))
+        return hosts.rightful(self.graph, peer, lambda host: self.plan.lost(observer, host, round))
 
     def _may_fill_in(self, observer: str, peer: str) -> bool:
-        steward = self.seats[observer].steward
-        return steward is not None and steward.allows(peer)
+        factory = self.seats[observer].factory
+        return factory is not None and factory.allows(peer)
 
     def _tend_agents(self, round: int) -> None:
         duties = {
             (peer, host)
             for host, seat in self.seats.items()
-            if seat.steward and not self.weather.down(host, round)
+            if seat.factory and not self.plan.down(host, round)
             for peer in seat.participant.neighbours
-            if self.weather.lost(host, peer, round) and self._host(host, peer, round) == host
+            if self.plan.lost(host, peer, round) and self._host(host, peer, round) == host
         }
         for peer, host in sorted(self._agents.keys() - duties):
-            if isinstance(self._agents.pop((peer, host)), Seat) and not self.weather.down(host, round):
+            if isinstance(self._agents.pop((peer, host)), Seat) and not self.plan.down(host, round):
                 self._record(host, Event(round, "agent-retired", peer, "it is no longer this node's to stand in for"))
         for peer, host in sorted(duties):
             if self._agents.setdefault((peer, host), round + SYNTHESIS_ROUNDS) == round:
                 self._agents[peer, host] = self._start_agent(peer, host, round)
 
     def _start_agent(self, peer: str, host: str, round: int) -> Seat | None:
-        steward, lost = self.seats[host].steward, self.seats[peer].steward
-        assert steward and lost
+        factory, lost = self.seats[host].factory, self.seats[peer].factory
+        assert factory and lost
         if host in self._liars:
             self._record(host, Event(round, "agent-started", peer, "by an attacker"))
             return self._seat(peer, host, self.seats[host].participant.learner)  # The attack speaks for it.
@@ -197,10 +200,10 @@ class World:
             if not self._may_fill_in(host, peer):
                 raise Unfit("it refused, or it was not trusted")
             if text := lost.will():
-                steward.inherit(peer, text)
-            learner = steward.prepare(peer)()
+                factory.inherit(peer, text)
+            learner = factory.prepare(peer)()
         except Unfit as reason:
             self._record(host, Event(round, "no-agent", peer, str(reason)))
             return None
         self._record(host, Event(round, "agent-started", peer, f"by the {self.run.fill_in.method} method"))
-        return self._seat(peer, host, steward.wake(learner))
+        return self._seat(peer, host, factory.wake(learner))

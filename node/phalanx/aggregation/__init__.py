@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from phalanx import plugins
 from phalanx.aggregation import clipping, coordinates, ios, krum, mean, pre_steps, rfa, rtc, rtc_plus, ubar
 from phalanx.aggregation.rule import Neighbour, Rule
 from phalanx.errors import PhalanxError
+from phalanx.run import plugins
 
 RULES: dict[str, type[Rule]] = {
     "rtc+": rtc_plus.RemoveThenClipPlus,

@@ -22,6 +22,6 @@ def mix(own: Tensor, halves: Sequence[Tensor], shares: Sequence[float], liars: i
     ordered = torch.cat([values, own[None]]).sort(dim=0).values
     trim = min(liars, len(halves) // 2)
     low, high = torch.minimum(ordered[trim], own), torch.maximum(ordered[-1 - trim], own)
-    reach = own.abs() / 2 if (own >= 0).all() else (own.abs() + own.abs().mean()) / 2
-    offsets = (values.clamp(low, high) - own).clamp(-reach, reach)
+    limit = own.abs() / 2 if (own >= 0).all() else (own.abs() + own.abs().mean()) / 2
+    offsets = (values.clamp(low, high) - own).clamp(-limit, limit)
     return own + own.new_tensor(shares) @ offsets

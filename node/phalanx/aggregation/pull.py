@@ -16,7 +16,7 @@ from phalanx.aggregation.vectors import Array
 LEAST_BUDGET = 0.2
 """Liars with no more than this share of the weight gain little that way, and the discount would only add noise."""
 DECAY = 0.9
-REACH = 1.5
+LONGEST_OFFSET = 1.5
 """A pull is the cosine of offset and step, with the offset's length taken as at most this many steps."""
 LEAST_PULL = 0.1
 """If nobody pulls back this much, the node is merely behind."""
@@ -31,7 +31,7 @@ def discounts(memory: dict[str, Any], around: Geometry, budget: float) -> Array 
         return 1.0
     step, means = around.step, memory.setdefault("pull", {})
     for name, product, distance in zip(around.names, around.pull.tolist(), around.distances.tolist(), strict=True):
-        pull = max(-1.0, min(1.0, product / (step * min(distance, REACH * step) + TINY)))
+        pull = max(-1.0, min(1.0, product / (step * min(distance, LONGEST_OFFSET * step) + TINY)))
         means[name] = DECAY * means.get(name, 1.0) + (1 - DECAY) * pull
     pulls = [means[name] for name in around.names]
     if (strongest := max(pulls)) < LEAST_PULL or min(pulls) >= (1 - TOLERANCE) * strongest:

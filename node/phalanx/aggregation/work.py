@@ -16,7 +16,7 @@ from phalanx.aggregation.rule import SLACK, TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
 
 TOLERANCE = 1.5
-"""How far from the median a neighbour's work may be, in yardsticks."""
+"""How far from the median a neighbour's work may be, in spreads."""
 OUTSIDE_TOLERANCE, FEW = 3.0, 4
 """More, below the median, for a neighbour whose model lags because it mixes with other nodes than this one does.
 With more than a few neighbours, models lag less and the allowance shrinks."""
@@ -55,15 +55,15 @@ class WorkBooks:
         )
         if max(accounts := self._excess.tolist()) - min(accounts) <= TOLERANCE * scale:
             return np.ones(len(around.names))
-        modesty = self._modesty(LEAD * scale, budget)
+        beside_own = self._trust_beside_own_work(LEAD * scale, budget)
         masses = self._weights * self._last_trust
-        masses[:-1] *= modesty  # Liars that outnumber the honest must not become the median.
+        masses[:-1] *= beside_own  # Liars that outnumber the honest must not become the median.
         excess = self._excess - weighted_median(self._excess, masses)
-        yardstick = max(scale, 2 * weighted_median(np.abs(excess), masses))  # Most of the weight is always within it.
+        spread = max(scale, 2 * weighted_median(np.abs(excess), masses))  # Most of the weight is always within it.
         lagging = OUTSIDE_TOLERANCE * min(1, FEW / len(around.names)) * around.outside * (excess[:-1] < 0)
-        return np.minimum(modesty, doubt.beyond(np.abs(excess[:-1]), yardstick * (TOLERANCE + lagging))) + TINY
+        return np.minimum(beside_own, doubt.beyond(np.abs(excess[:-1]), spread * (TOLERANCE + lagging))) + TINY
 
-    def _modesty(self, tolerance: float, budget: float) -> Array | float:
+    def _trust_beside_own_work(self, tolerance: float, budget: float) -> Array | float:
         weights = self._around.weights
         if budget * (1 + SLACK) < max(2 * self._weights[-1], CROWD * weights.sum()):
             return 1.0

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import grpc
 
-from phalanx import tasks, topology
-from phalanx.config import Run
+from phalanx import tasks
+from phalanx.daemon.site import Site
 from phalanx.errors import PhalanxError, Violation
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import evaluate
 from phalanx.learning.learner import Learner
-from phalanx.site import Site
+from phalanx.run import topology
+from phalanx.run.config import Run
 from phalanx.transport import channels, handshake
 from phalanx.transport.links import knock
 from phalanx.v1 import peer_pb2 as pb

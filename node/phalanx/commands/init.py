@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from phalanx import storage
-from phalanx.config import Column, TaskSection
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Column, TaskSection
+from phalanx.store import files
 
 HEAD = """\
 # Try it on this machine:  phalanx check run.toml && phalanx cluster run.toml
@@ -75,14 +75,14 @@ def init(folder: Path, data: Path | None, label: str | None) -> list[Path]:
     """Write the project, and return its files."""
     if bool(data) != bool(label):
         raise PhalanxError("--csv and --label go together: the file, and the column to predict")
-    files = {"run.toml": HEAD + PYTHON_TASK, "task.py": TASK_PY}
+    texts = {"run.toml": HEAD + PYTHON_TASK, "task.py": TASK_PY}
     if data and label:
-        files = {"run.toml": HEAD + _csv_task(folder, data, label)}
-    storage.refuse_to_replace(*(folder / name for name in files))
+        texts = {"run.toml": HEAD + _csv_task(folder, data, label)}
+    files.refuse_to_replace(*(folder / name for name in texts))
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
+    for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    return [folder / name for name in files]
+    return [folder / name for name in texts]
 
 
 def _csv_task(folder: Path, data: Path, label: str) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 
 import grpc
 
-from phalanx import presence, topology
-from phalanx.site import Site
+from phalanx.daemon.site import Site
+from phalanx.run import topology
+from phalanx.store import lock
 from phalanx.transport import channels
 from phalanx.v1 import peer_pb2 as pb
 
@@ -15,7 +16,7 @@ CALL_SECONDS = 5.0
 
 def leave(site: Site) -> tuple[bool, dict[str, str]]:
     """Stop the site's node if it runs, and tell the neighbours. Returns whether it ran, and who was not reached."""
-    was_running = presence.withdraw(site.folder)
+    was_running = lock.withdraw(site.folder)
     return was_running, asyncio.run(_tell_all(site))
 
 

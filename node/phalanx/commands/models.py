@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from phalanx import storage
-from phalanx.config import Schema, name_order
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Schema, name_order
+from phalanx.store import files
 
 MODEL = "model.safetensors"
 
@@ -38,12 +38,12 @@ def export(source: Path, node: str | None, out: Path) -> str:
     """Copy the model to `out`, write where it came from beside it, and return its SHA-256."""
     path, card = locate(source, node), out.with_name(f"{out.stem}.origin.json")
     metadata = origin(path)
-    storage.refuse_to_replace(out, card)
-    with storage.replacing(out) as scratch:
+    files.refuse_to_replace(out, card)
+    with files.replacing(out) as scratch:
         shutil.copyfile(path, scratch)
     with out.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    storage.write_json(card, {"file": out.name, "sha256": digest, **dict(sorted(metadata.items()))})
+    files.write_json(card, {"file": out.name, "sha256": digest, **dict(sorted(metadata.items()))})
     return digest
 
 

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from phalanx import presence
 from phalanx.errors import PhalanxError
+from phalanx.store import lock
 
 STALE_SECONDS = 10.0
 RUNNING = ("starting", "training", "alone")
@@ -21,7 +21,7 @@ COLOURS = {"alive": "green", "suspected": "yellow", "lost": "red"}
 
 def read(folder: Path) -> list[dict[str, Any]]:
     nodes = []
-    for path in [*folder.glob(presence.STATUS), *sorted(folder.glob(f"*/{presence.STATUS}"))]:
+    for path in [*folder.glob(lock.STATUS), *sorted(folder.glob(f"*/{lock.STATUS}"))]:
         # A power cut can leave the file empty, because it is never synced.
         with contextlib.suppress(ValueError):
             nodes.append(json.loads(path.read_bytes()))

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from phalanx.fillin.evidence import Unfit
-from phalanx.fillin.steward import Steward
 from phalanx.learning.learner import Learner
 from phalanx.protocol.messages import Event
+from phalanx.training.agent_factory import AgentFactory
 
 
 class Agents:
-    def __init__(self, steward: Steward, method: str, record: Callable[[Event], None]) -> None:
+    def __init__(self, factory: AgentFactory, method: str, record: Callable[[Event], None]) -> None:
         self.running: dict[str, Learner] = {}
-        self._steward, self._method, self._record = steward, method, record
+        self._factory, self._method, self._record = factory, method, record
         self._thread = ThreadPoolExecutor(1, "synthesis")
         self._pending: dict[str, Future[Learner]] = {}
         self._duties: frozenset[str] = frozenset()
@@ -31,13 +31,13 @@ class Agents:
                     self._record(Event(round, "agent-retired", peer, "the peer is back, or another host comes first"))
             for peer in sorted(duties - self._duties):
                 try:
-                    self._pending[peer] = self._thread.submit(self._steward.prepare(peer))
+                    self._pending[peer] = self._thread.submit(self._factory.prepare(peer))
                 except Unfit as reason:
                     self._record(Event(round, "no-agent", peer, str(reason)))
             self._duties = duties
         for peer in [peer for peer, pending in self._pending.items() if pending.done()]:
             try:
-                self.running[peer] = self._steward.wake(self._pending.pop(peer).result())
+                self.running[peer] = self._factory.wake(self._pending.pop(peer).result())
                 self._record(Event(round, "agent-started", peer, f"by the {self._method} method"))
             except Unfit as reason:
                 self._record(Event(round, "no-agent", peer, str(reason)))

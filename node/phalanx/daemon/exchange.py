@@ -6,14 +6,14 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
-from phalanx.config import Run
 from phalanx.daemon.trainer import Trainer
 from phalanx.errors import PhalanxError
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Decision, Event, Frame, Goodbye, Status
 from phalanx.protocol.rounds import Rounds
 from phalanx.protocol.stand_ins import StandIns
-from phalanx.topology import Topology
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology
 from phalanx.transport import wire
 from phalanx.transport.feed import Feed, Packed
 from phalanx.transport.identity import Identity
@@ -71,7 +71,7 @@ class Exchange:
         self._testators: set[str] = set()
         self._will: bytes | None = None
         self._stand_ins = StandIns(
-            self.rounds, graph, lambda peer: peer not in self._barred and trainer.steward.allows(peer)
+            self.rounds, graph, lambda peer: peer not in self._barred and trainer.factory.allows(peer)
         )
         self._heartbeat = min(HEARTBEAT_SECONDS, self.rounds.deadline.seconds / 4)
         self._feeds: list[Feed] = []

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from phalanx import results
-from phalanx.checkpoint import Checkpoint, Store
 from phalanx.daemon.trainer import Trainer
 from phalanx.errors import PhalanxError
 from phalanx.learning.flat import snapshot
 from phalanx.protocol.messages import Event
+from phalanx.store import results
+from phalanx.store.checkpoint import Checkpoint, Store
 
 MIN_SECONDS = 5.0
 MAX_SHARE = 0.02
@@ -42,7 +42,7 @@ class Folder:
         self._trainer.restore(saved)
         try:
             if memory := self._memory.load(self._note_damage):
-                self._trainer.steward.restore(memory.tensors, memory.values)
+                self._trainer.factory.restore(memory.tensors, memory.values)
         except PhalanxError as error:
             self._note_damage(f"what it remembered of its neighbours is unusable: {error}")
         self._record(Event(saved.round, "resumed", None, f"from a checkpoint, at round {saved.round}"))
@@ -63,7 +63,7 @@ class Folder:
             self._writing = self._thread.submit(self._write, self._checkpoints, self._trainer.state(round))
 
     def save_memory(self, round: int) -> None:
-        if state := self._trainer.steward.unsaved():
+        if state := self._trainer.factory.unsaved():
             tensors = {name: each if each.is_cpu else snapshot(each) for name, each in state[0].items()}
             self._thread.submit(self._write, self._memory, Checkpoint(round, tensors, state[1]))
 

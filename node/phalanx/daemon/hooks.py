@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from phalanx.config import Phase
 from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.learning.task import Task
 from phalanx.protocol.messages import Event
+from phalanx.run.config import Phase
 
 if TYPE_CHECKING:
     from phalanx.daemon.node import Node

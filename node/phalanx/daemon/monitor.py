@@ -12,11 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from phalanx import presence
 from phalanx.daemon.node import Node
 from phalanx.errors import PhalanxError
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Goodbye
+from phalanx.store import lock
 
 SECONDS = 1.0
 
@@ -78,7 +78,7 @@ class Monitor(Collector):
         while True:
             self._latest = snapshot(self._node)
             await asyncio.to_thread(self._write)
-            if presence.has_left(self._folder):
+            if lock.has_left(self._folder):
                 self._node.exchange.stop(Goodbye.LEAVING)
             await asyncio.sleep(SECONDS)
 
@@ -89,9 +89,9 @@ class Monitor(Collector):
     def _write(self) -> None:
         # Not synced to disk: it is stale within a second anyway.
         with contextlib.suppress(OSError):
-            scratch = self._folder / f".{presence.STATUS}"
+            scratch = self._folder / f".{lock.STATUS}"
             scratch.write_text(json.dumps(self._latest))
-            scratch.replace(self._folder / presence.STATUS)
+            scratch.replace(self._folder / lock.STATUS)
 
     def collect(self) -> Iterator[Metric]:
         now = self._latest

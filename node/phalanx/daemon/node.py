@@ -10,8 +10,7 @@ from pathlib import Path
 
 import torch
 
-from phalanx import results, tasks, topology
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.daemon.exchange import Exchange, Stopped, Stranded
 from phalanx.daemon.folder import Folder
 from phalanx.daemon.hooks import Hooks
@@ -21,10 +20,13 @@ from phalanx.learning import algorithms
 from phalanx.learning.algorithms.private import PrivateDsgd
 from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
-from phalanx.privacy import Ledger
 from phalanx.protocol.messages import Decision, Event, Goodbye
-from phalanx.results import Ending, Result
-from phalanx.telemetry import Journal, Timing
+from phalanx.run import topology
+from phalanx.run.config import Run
+from phalanx.store import results
+from phalanx.store.ledger import Ledger
+from phalanx.store.results import Ending, Result
+from phalanx.store.telemetry import Journal, Timing
 from phalanx.transport import handshake
 from phalanx.transport.identity import Identity
 
@@ -102,7 +104,7 @@ class Node:
     async def open(self, listen: str | None, worker: Worker) -> None:
         """Listen, and wait until the run may begin. Work that arrives between rounds goes to `worker`."""
         self._worker = worker
-        await self.exchange.open(listen, await worker.run(self.trainer.steward.will))
+        await self.exchange.open(listen, await worker.run(self.trainer.factory.will))
         if self._folder:
             self._folder.path.mkdir(parents=True, exist_ok=True)
         self._hooks.attach(self)
@@ -127,7 +129,7 @@ class Node:
 
     def inherit(self, peer: str, will: bytes) -> None:
         assert self._worker
-        self._worker.run(partial(self.trainer.steward.inherit, peer, will))
+        self._worker.run(partial(self.trainer.factory.inherit, peer, will))
 
     # Off the event loop, one call at a time
 
@@ -191,7 +193,7 @@ class Node:
         return {} if self.done else self.step()
 
     def _bar(self, peer: str) -> None:
-        self.trainer.steward.bar(peer)
+        self.trainer.factory.bar(peer)
         if self._folder:
             self._folder.save_memory(self.round)
 

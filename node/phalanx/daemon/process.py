@@ -14,7 +14,7 @@ import uvloop
 
 from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.node import Node
-from phalanx.results import Result
+from phalanx.store.results import Result
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 

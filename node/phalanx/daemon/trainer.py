@@ -6,15 +6,15 @@ from collections.abc import Callable
 import torch
 
 from phalanx import aggregation
-from phalanx.checkpoint import Checkpoint
-from phalanx.config import Run
 from phalanx.daemon.agents import Agents
-from phalanx.fillin.steward import Steward
 from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
-from phalanx.participant import Participant
 from phalanx.protocol.messages import Decision, Event
-from phalanx.topology import Topology
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology
+from phalanx.store.checkpoint import Checkpoint
+from phalanx.training.agent_factory import AgentFactory
+from phalanx.training.participant import Participant
 from phalanx.transport.codec import Replica
 from phalanx.transport.feed import Feed, Packed
 
@@ -27,8 +27,8 @@ class Trainer:
     def __init__(self, run: Run, graph: Topology, name: str, learner: Learner, record: Callable[[Event], None]) -> None:
         self.run, self.graph, self.learner = run, graph, learner
         self.node = self._participant(name, learner, record)
-        self.steward = Steward(run, graph, self.node)
-        self.agents = Agents(self.steward, run.fill_in.method, record)
+        self.factory = AgentFactory(run, graph, self.node)
+        self.agents = Agents(self.factory, run.fill_in.method, record)
         self.replicas: dict[str, Replica] = {}
         self._replica_rounds: dict[str, int] = {}
         self._seats = {name: (self.node, self.feed(name))}
@@ -57,9 +57,9 @@ class Trainer:
             self._replica_rounds[frame.sender] = frame.round
         halves, virtual = {name: self.replicas[name].vector for name in decision.present}, decision.virtual
         lags = {name: max(0, decision.round - self._replica_rounds[name]) for name in halves}
-        if self.steward.memory.recording:
+        if self.factory.memory.recording:
             exact = [name for name in halves.keys() - virtual.keys() if self._replica_rounds[name] == decision.round]
-            self.steward.remember(decision.round, {name: halves[name] for name in exact})
+            self.factory.remember(decision.round, {name: halves[name] for name in exact})
         if len(self._seats) > 1:
             local = {name: each.learner.half for name, (each, _) in self._seats.items() if name not in halves}
             halves, virtual = halves | local, virtual | dict.fromkeys(local.keys() - {self.node.name}, self.node.name)
@@ -70,12 +70,12 @@ class Trainer:
         """A copy of all that is needed to go on from `round`."""
         tensors, values = self.node.state()
         tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | {"random": torch.get_rng_state()}
-        return Checkpoint(round, tensors, copy.deepcopy(values) | {"barred": self.steward.barred()})
+        return Checkpoint(round, tensors, copy.deepcopy(values) | {"barred": self.factory.barred()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.node.restore(checkpoint.tensors, checkpoint.values)
         for peer in checkpoint.values["barred"]:
-            self.steward.bar(peer)
+            self.factory.bar(peer)
 
     def _participant(self, name: str, learner: Learner, record: Callable[[Event], None]) -> Participant:
         rule = aggregation.create(self.run.aggregation.rule, self.graph.budget(name), self.run.aggregation.pre)

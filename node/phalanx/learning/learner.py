@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.func import functional_call
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
-from phalanx.config import Training
 from phalanx.learning import batches
 from phalanx.learning.batches import Batch
 from phalanx.learning.flat import FlatModel
 from phalanx.learning.task import Task
+from phalanx.run.config import Training
 
 
 class Learner(ABC):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 
-from phalanx.topology import Topology
+from phalanx.run.topology import Topology
 
 
 def order(graph: Topology, peer: str) -> list[str]:

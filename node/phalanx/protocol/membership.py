@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from phalanx.config import Network
 from phalanx.protocol.messages import Status
+from phalanx.run.config import Network
 
 
 class State(StrEnum):

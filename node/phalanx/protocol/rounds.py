@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from statistics import median_low
 
-from phalanx.config import Network
 from phalanx.protocol import pace, start
 from phalanx.protocol.inbox import Inbox
 from phalanx.protocol.membership import Membership, Sign, State
 from phalanx.protocol.messages import Decision, Event, Frame, Goodbye, Status
-from phalanx.topology import SLACK, Topology
+from phalanx.run.config import Network
+from phalanx.run.topology import SLACK, Topology
 
 MAX_AGE = 30
 """A frame is mixed for at most this many rounds after the one that first used it."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from phalanx.protocol import hosts
 from phalanx.protocol.membership import State
 from phalanx.protocol.rounds import MAX_AGE, Rounds
-from phalanx.topology import Topology
+from phalanx.run.topology import Topology
 
 
 class StandIns:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from phalanx.config import MAX_NODES
 from phalanx.protocol.membership import Member, State
-from phalanx.topology import SLACK
+from phalanx.run.config import MAX_NODES
+from phalanx.run.topology import SLACK
 
 
 def reach(neighbours: Sequence[Member]) -> int:

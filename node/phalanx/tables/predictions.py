@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from phalanx.config import Schema
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Schema
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
 from phalanx.tables.cells import Numbers

@@ -9,8 +9,8 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from phalanx.config import Column, Schema, TaskSection
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Column, Schema, TaskSection
 from phalanx.tables import cells
 from phalanx.tables.cells import Numbers
 from phalanx.tables.sheet import Sheet, fold

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from phalanx import plugins
-from phalanx.config import Run
 from phalanx.errors import PhalanxError, unknown
 from phalanx.learning.task import NodeInfo, Task
+from phalanx.run import plugins
+from phalanx.run.config import Run
 from phalanx.tasks import datasets, models, partitions
 
 

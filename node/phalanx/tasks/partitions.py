@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx.config import TaskSection
 from phalanx.errors import PhalanxError
+from phalanx.run.config import TaskSection
 
 Rows = NDArray[np.int64]
 

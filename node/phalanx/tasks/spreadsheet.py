@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from phalanx.config import Run, Schema
 from phalanx.errors import PhalanxError
 from phalanx.learning.task import NodeInfo, Task
+from phalanx.run.config import Run, Schema
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
 from phalanx.tables.cells import Numbers

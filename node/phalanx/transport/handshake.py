@@ -3,9 +3,9 @@
 import hashlib
 import math
 
-from phalanx.config import Run
 from phalanx.learning.learner import Learner
-from phalanx.topology import Topology
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology
 from phalanx.transport.identity import Identity
 from phalanx.v1 import peer_pb2 as pb
 

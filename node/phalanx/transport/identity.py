@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 from cryptography.x509.oid import NameOID
 
-from phalanx import storage
-from phalanx.config import Run
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Run
+from phalanx.store import files
 
 SERVER_NAME = "phalanx"
 """Every certificate carries this host name, so a site can move without a new one."""
@@ -23,7 +23,7 @@ SERVER_NAME = "phalanx"
 def generate(name: str, folder: Path) -> tuple[Path, Path]:
     """Write NAME.key, readable by its owner alone, and NAME.crt. Never replaces either."""
     key_path, certificate_path = folder / f"{name}.key", folder / f"{name}.crt"
-    storage.refuse_to_replace(key_path, certificate_path)
+    files.refuse_to_replace(key_path, certificate_path)
     key = ec.generate_private_key(ec.SECP256R1())
     serial = x509.random_serial_number()
     # TLS looks trusted certificates up by subject, so no two may share one.

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import grpc
 
-from phalanx.config import Run
 from phalanx.errors import Violation
 from phalanx.protocol.messages import Goodbye
+from phalanx.run.config import Run
 from phalanx.transport import channels, handshake, wire
 from phalanx.transport.identity import Identity
 from phalanx.transport.link import BROKEN, Link, Stream

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from phalanx.config import Privacy, Training
 from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms import adpsgd, dfedavgm, djam, dsgd, fsr, own_optimizer, private
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
+from phalanx.run.config import Privacy, Training
 
 ALGORITHMS: dict[str, type[Learner]] = {
     "dsgd": dsgd.Dsgd,

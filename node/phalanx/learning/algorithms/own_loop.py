@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from phalanx.config import Training
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
+from phalanx.run.config import Training
 
 
 class OwnLoop(Learner):

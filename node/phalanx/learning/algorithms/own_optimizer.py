@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.config import Training
 from phalanx.learning.learner import InPlace
 from phalanx.learning.task import Task
+from phalanx.run.config import Training
 
 
 class OwnOptimizer(InPlace):

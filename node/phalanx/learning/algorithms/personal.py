@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
-from phalanx.config import Training
 from phalanx.learning.learner import InPlace
 from phalanx.learning.task import Task
+from phalanx.run.config import Training
 
 
 class Personal(InPlace):

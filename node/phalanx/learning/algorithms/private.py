@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from phalanx.config import Privacy, Training
 from phalanx.errors import PhalanxError
 from phalanx.learning import batches
 from phalanx.learning.algorithms.dsgd import Dsgd
 from phalanx.learning.batches import Batch
 from phalanx.learning.task import Task
+from phalanx.run.config import Privacy, Training
 
 
 class PrivateDsgd(Dsgd):

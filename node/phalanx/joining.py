@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
-from phalanx import site
+from phalanx.daemon import site
 from phalanx.daemon.exchange import Stranded
 from phalanx.daemon.node import Node
 from phalanx.daemon.trainer import Frames

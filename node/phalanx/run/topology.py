@@ -9,8 +9,8 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from phalanx.config import Network, Run, name_order
 from phalanx.errors import PhalanxError, unknown
+from phalanx.run.config import Network, Run, name_order
 
 DRAWS = 200
 SLACK = 1e-9

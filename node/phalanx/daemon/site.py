@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx import presence, runfile
-from phalanx.config import Run, check_address
 from phalanx.errors import PhalanxError, unknown
+from phalanx.run import runfile
+from phalanx.run.config import Run, check_address
+from phalanx.store import lock
 from phalanx.transport import identity
 
 
@@ -42,6 +43,6 @@ def load(
     return Site(
         run,
         identity.load(run, name, key or peers[name].certificate.with_suffix(".key")),
-        folder or presence.home(run_file) / name,
+        folder or lock.home(run_file) / name,
         listen,
     )

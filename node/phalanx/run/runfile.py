@@ -9,8 +9,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from phalanx.config import Run, Section
 from phalanx.errors import PhalanxError, nearest
+from phalanx.run.config import Run, Section
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Run:

@@ -1,4 +1,4 @@
-"""The run file's schema. `phalanx.runfile` reads a file into it, and docs/reference.md is made from it."""
+"""The run file's schema. `phalanx.run.runfile` reads a file into it, and docs/reference.md is made from it."""
 
 import re
 from pathlib import Path
@@ -219,7 +219,7 @@ class Fault(Section):
         return self
 
 
-class Peer(Section):
+class PeerEntry(Section):
     name: Name
     """Letters, digits, ".", "_" and "-"."""
     certificate: LocalPath
@@ -249,7 +249,7 @@ class Run(Section):
     telemetry: Telemetry = Telemetry()
     attack: Attack = Attack()
     faults: list[Fault] = []
-    peers: list[Peer] = Field(default=[], max_length=MAX_NODES)
+    peers: list[PeerEntry] = Field(default=[], max_length=MAX_NODES)
 
     _on_site: bool = False
 
@@ -258,7 +258,7 @@ class Run(Section):
         """Whether this is one site's view of the run, in which a data file is all its own."""
         return self._on_site
 
-    def with_peers(self, peers: list[Peer]) -> Self:
+    def with_peers(self, peers: list[PeerEntry]) -> Self:
         """The run as a launcher places it. A member that refuses fill-in still does."""
         refusers = {peer.name for peer in self.peers if not peer.fill_in}
         return self.model_copy(

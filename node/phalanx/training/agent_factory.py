@@ -1,6 +1,5 @@
 """One node's duty to its neighbours: remember them, and make an agent for one that is lost."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,15 +9,15 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
-from phalanx.config import Run
 from phalanx.fillin import poster, prototype, will
 from phalanx.fillin.evidence import Evidence, Trace, Unfit
 from phalanx.fillin.memory import Memory, Window
-from phalanx.learning import algorithms, batches
+from phalanx.learning import algorithms, batches, copies
 from phalanx.learning.learner import Learner
-from phalanx.participant import Participant
 from phalanx.protocol import hosts
-from phalanx.topology import Topology
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology
+from phalanx.training.participant import Participant
 
 METHODS: dict[str, Callable[[Evidence], tuple[Tensor, Tensor]]] = {
     "prototype": prototype.synthesise,
@@ -43,7 +42,7 @@ class Still(Learner):
         return {}
 
 
-class Steward:
+class AgentFactory:
     def __init__(self, run: Run, graph: Topology, node: Participant) -> None:
         self._run, self._graph, self._node, self._method = run, graph, node, run.fill_in.method
         refusers = {peer.name for peer in run.peers if not peer.fill_in}
@@ -94,7 +93,7 @@ class Steward:
         if isinstance(host.task.train, TensorDataset) and not len(host.task.train):
             raise Unfit("join was given no `loss` and `sample`")
         self._changed |= self._method in FROM_LAST_MESSAGE
-        task = replace(host.task, model=_copy(host.task.model), test=None)
+        task = replace(host.task, model=copies.of_model(host.task.model), test=None)
         seed = (run.seed, run.members.index(peer), 1)
         traces = [
             Trace(
@@ -164,8 +163,3 @@ class Steward:
             self._changed = True
             self._wills.pop(peer, None)
             memory.erase(peer)
-
-
-def _copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy that shares the frozen parameters, which may be most of the model."""
-    return copy.deepcopy(module, {id(each): each for each in module.parameters() if not each.requires_grad})

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from phalanx.aggregation import buffers
 from phalanx.aggregation.rule import SLACK, Neighbour, Rule, Verdicts
-from phalanx.config import Run
 from phalanx.learning.learner import Learner
 from phalanx.protocol.messages import Event
-from phalanx.topology import Topology
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology
 
 SAY_DECAY = 0.95
 DISTRUSTED, TRUSTED = 0.25, 0.6

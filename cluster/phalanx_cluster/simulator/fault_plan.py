@@ -1,10 +1,10 @@
 """What the run file's [[faults]] mean in the simulator, where time passes in rounds alone."""
 
-from phalanx.config import Fault, Run
 from phalanx.errors import PhalanxError
+from phalanx.run.config import Fault, Run
 
 
-class Weather:
+class FaultPlan:
     def __init__(self, run: Run) -> None:
         if any(fault.seconds for fault in run.faults):
             raise PhalanxError("the simulator has no clock, so give each fault's duration in `rounds`")

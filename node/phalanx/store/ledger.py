@@ -4,9 +4,9 @@ import json
 import warnings
 from pathlib import Path
 
-from phalanx import storage
 from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.store import files
 
 BLOCK = 50
 """Steps are written down this many at a time, before they are taken. A crash can only overstate ε."""
@@ -46,5 +46,5 @@ class Ledger:
 
     def _write(self, steps: int) -> None:
         if self._path:
-            storage.write_json(self._path, {"format": 1, "spent": self._history(steps)})
+            files.write_json(self._path, {"format": 1, "spent": self._history(steps)})
         self._written = steps

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.protocol.messages import Event
-from phalanx.results import Result
+from phalanx.store.results import Result
 
 
 @dataclass(frozen=True)

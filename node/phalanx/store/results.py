@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from phalanx import checkpoint, storage, tasks
-from phalanx.config import Run
+from phalanx import tasks
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import Score, evaluate
-from phalanx.participant import Participant
+from phalanx.run.config import Run
+from phalanx.store import checkpoint, files
+from phalanx.training.participant import Participant
 
 MODEL = "model.safetensors"
 Ending = Literal["finished", "stranded", "stopped"]
@@ -68,7 +69,7 @@ def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
     checkpoint.write_tensors(
         folder / MODEL, node.learner.flat.state(), {key: str(each) for key, each in origin.items()}
     )
-    storage.write_json(folder / "result.json", asdict(result))
+    files.write_json(folder / "result.json", asdict(result))
 
 
 def finished(folder: Path, round: int) -> bool:

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from phalanx import storage
 from phalanx.errors import PhalanxError
+from phalanx.store import files
 
 FORMAT = 1
 
@@ -32,7 +32,7 @@ class Damaged(Exception):
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """Write a safetensors file atomically and durably. Raises OSError."""
-    with storage.replacing(path) as scratch:
+    with files.replacing(path) as scratch:
         try:
             save_file(tensors, scratch, metadata)
         except SafetensorError as error:

@@ -43,7 +43,7 @@ def keygen(
     """Make a site's private key, and the certificate that it shares."""
     import json
 
-    from phalanx.config import check_name
+    from phalanx.run.config import check_name
     from phalanx.transport import identity
 
     try:
@@ -74,7 +74,8 @@ def run(
     stay: Annotated[bool, typer.Option("--stay", help="Idle after finishing, for supervisors that restart.")] = False,
 ) -> None:
     """Run one site's node. It resumes by itself after a stop or a crash."""
-    from phalanx import presence, site
+    from phalanx.daemon import site
+    from phalanx.store import lock
 
     here = site.load(run_file, name, overrides or [], key, out, listen, data)
     logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
@@ -84,13 +85,13 @@ def run(
     from phalanx.daemon.node import Node
 
     process.tune_allocator()
-    with presence.occupy(here.folder):
+    with lock.occupy(here.folder):
         result = process.serve(Node(here.run, here.identity, here.folder), here.listen, here.folder, metrics)
     if result.state == "stranded":
         raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
     if result.epsilon is not None:
         print(f"Privacy spent so far: ε = {result.epsilon:.3g}")
-    if presence.has_left(here.folder):
+    if lock.has_left(here.folder):
         print(f"Left the run at round {result.round}.")
     elif result.state == "stopped":
         print(f"Stopped at round {result.round}. The same command resumes from there.")
@@ -110,8 +111,8 @@ def init(
     """Write a small project that runs as it is."""
     from phalanx.commands.init import init
 
-    files = init(folder, csv, label)
-    print(f"Wrote {' and '.join(map(str, files))}. Next: phalanx cluster {shlex.quote(str(files[0]))}")
+    written = init(folder, csv, label)
+    print(f"Wrote {' and '.join(map(str, written))}. Next: phalanx cluster {shlex.quote(str(written[0]))}")
 
 
 @app.command()
@@ -122,10 +123,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print once, as JSON.")] = False,
 ) -> None:
     """Show a node's progress, and what it makes of each neighbour."""
-    from phalanx import presence
     from phalanx.commands.status import show
+    from phalanx.store import lock
 
-    raise typer.Exit(show((presence.home(place) if place.is_file() else place) / (name or ""), as_json, once))
+    raise typer.Exit(show((lock.home(place) if place.is_file() else place) / (name or ""), as_json, once))
 
 
 @app.command()
@@ -133,8 +134,8 @@ def leave(
     run_file: RunFile, name: SiteName, overrides: Overrides = None, key: KeyFile = None, out: SiteFolder = None
 ) -> None:
     """Withdraw a site for good: no agent replaces it, and its neighbours erase what they remember of it."""
-    from phalanx import site
     from phalanx.commands.leave import leave
+    from phalanx.daemon import site
 
     was_running, unreached = leave(site.load(run_file, name, overrides or [], key, out))
     if unreached:
@@ -167,12 +168,12 @@ def predict(
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, if the file leaves it in doubt.")] = None,
 ) -> None:
     """Score a CSV file with a model of the csv task."""
-    from phalanx import storage
     from phalanx.commands import models
+    from phalanx.store import files
 
     if out is None:
         print(models.predict(source, data, decimal), end="")
         return
-    storage.refuse_to_replace(out)
-    with storage.replacing(out) as scratch:
+    files.refuse_to_replace(out)
+    with files.replacing(out) as scratch:
         scratch.write_text(models.predict(source, data, decimal), encoding="utf-8")
