@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from phalanx.aggregation.rule import Rule, Weighing
     from phalanx.joining import Peer, join
     from phalanx.learning.task import NodeInfo, Task
+    from phalanx.store.model_file import load_state
 
-__all__ = ["NodeInfo", "Peer", "PhalanxError", "Rule", "Task", "Weighing", "aggregate", "join"]
+__all__ = ["NodeInfo", "Peer", "PhalanxError", "Rule", "Task", "Weighing", "aggregate", "join", "load_state"]
 
 # These load on first use, so that `phalanx --help` does not wait for torch.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "NodeInfo": "phalanx.learning.task",
     "Task": "phalanx.learning.task",
     "aggregate": "phalanx.aggregation",
+    "load_state": "phalanx.store.model_file",
 }
 
 

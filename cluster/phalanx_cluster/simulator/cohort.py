@@ -19,6 +19,8 @@ def suits(learners: Sequence[Learner]) -> bool:
     first = learners[0]
     return len(learners) >= LEAST and all(
         not isinstance(learner, PrivateDsgd)
+        and not (learner.task.optimizer or learner.task.step or learner.task.schedule or learner.task.local)
+        and all(map(_ordinary, learner.flat.parameters, learner.flat.views))
         and all(map(_plain, learner.task.model.modules()))
         and all(each.requires_grad and each.dtype == torch.float32 for each in learner.task.model.parameters())
         and repr(learner.task.model) == repr(first.task.model)
@@ -31,8 +33,14 @@ def suits(learners: Sequence[Learner]) -> bool:
     )
 
 
+def _ordinary(parameter: Tensor, view: Tensor) -> bool:
+    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return parameter.data_ptr() == view.data_ptr() and not hooks
+
+
 def _plain(module: nn.Module) -> bool:
-    return type(module) in BATCHABLE and not (module._forward_hooks or module._forward_pre_hooks)
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return type(module) in BATCHABLE and not hooks and "forward" not in vars(module)
 
 
 def prepare(learners: Sequence[Learner]) -> None:

@@ -69,15 +69,19 @@ class Evidence:
         return self.rows.with_features(inputs.to(original.dtype))._replace(targets=targets)
 
     def outputs(self, model: Tensor, inputs: Tensor) -> Tensor:
-        outputs: object = self.learner.outputs_at(model, self.batch(inputs, self.targets))
+        targets = self.targets[torch.arange(len(inputs)) % len(self.targets)]
+        outputs: object = self.learner.outcome_at(model, self.batch(inputs, targets)).outputs
         if not isinstance(outputs, Tensor):
             raise Unfit("inversion needs a model that gives one tensor")
         return outputs
 
+    def loss(self, model: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        return self.learner.outcome_at(model, self.batch(inputs, targets)).loss
+
     def gradient(self, model: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         """The loss's gradient at `model`, (d,), through which the inputs and targets can be differentiated."""
         model = model.detach().requires_grad_()
-        loss = self.learner.task.loss(self.outputs(model, inputs), targets)
+        loss = self.loss(model, inputs, targets)
         return torch.autograd.grad(loss, model, create_graph=inputs.requires_grad)[0]
 
     def draw(self, bound: int, count: int) -> Tensor:

@@ -29,7 +29,7 @@ def random(evidence: Evidence) -> tuple[Tensor, Tensor]:
 def ibe(evidence: Evidence) -> tuple[Tensor, Tensor]:
     """Implicit bias exploitation: find inputs on which the last model has no loss."""
     last = last_model(evidence)
-    return _optimise(evidence, "ibe", lambda x, y: evidence.learner.task.loss(evidence.outputs(last, x), y))
+    return _optimise(evidence, "ibe", lambda x, y: evidence.loss(last, x, y))
 
 
 def dlg(evidence: Evidence) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,15 @@
 """Turning a task's data into batches."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import fields, is_dataclass
 from itertools import count
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset, default_collate
 
 from phalanx.errors import PhalanxError
@@ -21,27 +23,54 @@ class Batch(NamedTuple):
     inputs: Sequence[Any] | Mapping[str, Any]
     """The model's positional or keyword arguments."""
     targets: Any
+    """None if the batch has no labels."""
+    key: str = "labels"
+    """What a dict calls the targets."""
+    original: Any = None
+    """The batch as the task's data gave it. Made-up rows have none."""
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
-        moved: Batch = tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
-        return moved
+        if self.original is not None:
+            return _pair(_moved(self.original, device))
+        return self._replace(inputs=_moved(self.inputs, device), targets=_moved(self.targets, device))
+
+    def whole(self) -> Any:
+        """What `Task.step` is given."""
+        if self.original is not None:
+            return self.original
+        if isinstance(self.inputs, Mapping):
+            return {**self.inputs, self.key: self.targets}
+        return [*self.inputs, self.targets]
+
+    def arguments(self) -> list[Any]:
+        return list(self.inputs.values() if isinstance(self.inputs, Mapping) else self.inputs)
+
+    def rows(self) -> int:
+        for part in self.targets if isinstance(self.targets, Tensor) else None, *self.arguments():
+            if hasattr(part, "num_graphs"):
+                return int(cast(Any, part).num_graphs)
+            if isinstance(part, list | tuple) or getattr(part, "ndim", 0) > 0:
+                return len(cast(Sized, part))
+        return 1
 
     def features(self) -> Tensor | None:
         """The model's one input, if that is a floating-point tensor."""
-        values = list(self.inputs.values() if isinstance(self.inputs, Mapping) else self.inputs)
+        values = self.arguments()
         only = values[0] if len(values) == 1 else None
         return only if isinstance(only, Tensor) and only.is_floating_point() else None
 
     def with_features(self, features: Tensor) -> "Batch":
-        return Batch(
-            dict.fromkeys(self.inputs, features) if isinstance(self.inputs, Mapping) else [features], self.targets
-        )
+        inputs = dict.fromkeys(self.inputs, features) if isinstance(self.inputs, Mapping) else [features]
+        return Batch(inputs, self.targets, self.key)
+
+    def call(self, model: Callable[..., Any], **more: Any) -> Any:
+        return model(**self.inputs, **more) if isinstance(self.inputs, Mapping) else model(*self.inputs, **more)
 
     def through(self, model: Callable[..., Any]) -> Any:
         """The model's outputs. Of a Hugging Face model's result that is the logits."""
-        outputs = model(**self.inputs) if isinstance(self.inputs, Mapping) else model(*self.inputs)
+        outputs = self.call(model)
         return getattr(outputs, "logits", outputs)
 
 
@@ -82,12 +111,12 @@ def once(data: Data, size: int) -> Iterator[Batch]:
     return map(_pair, batches)
 
 
-def sample(data: Data, rows: int, seed: Sequence[int]) -> Batch:
+def sample(data: Data, rows: int, seed: Sequence[int], fit: Callable[[Batch], Batch]) -> Batch:
     """About `rows` training rows in one batch, or fewer if their shapes differ from batch to batch."""
     if not isinstance(data, DataLoader | IterableDataset):
-        return next(endless(data, rows, seed))
+        return fit(next(endless(data, rows, seed)))
     taken: list[Batch] = []
-    for batch in once(data, 32):
+    for batch in map(fit, once(data, 32)):
         features = batch.features()
         if features is None or not isinstance(batch.targets, Tensor):
             return batch
@@ -98,27 +127,58 @@ def sample(data: Data, rows: int, seed: Sequence[int]) -> Batch:
             break
     if not taken:
         raise PhalanxError(EMPTY)
-    merged: Batch = tree_map(lambda *parts: torch.cat(parts), *taken)
-    return merged
+    merged = taken[0].with_features(torch.cat([batch.arguments()[0] for batch in taken]))
+    return merged._replace(targets=torch.cat([batch.targets for batch in taken]))
 
 
 def as_data(batch: Batch) -> Data:
     """A data set of the rows of `batch`."""
     if isinstance(batch.inputs, Mapping):
-        return StackDataset(**{name: rows.cpu() for name, rows in batch.inputs.items()}, labels=batch.targets.cpu())
+        return StackDataset(**{name: rows.cpu() for name, rows in {**batch.inputs, batch.key: batch.targets}.items()})
     return TensorDataset(*(rows.cpu() for rows in batch.inputs), batch.targets.cpu())
 
 
 def gather(data: Any, indices: Tensor) -> Batch:
     if type(data) is TensorDataset:
-        return _pair([tensor.index_select(0, indices) for tensor in data.tensors])
+        return _pair([tensor.index_select(0, indices.to(tensor.device)) for tensor in data.tensors])
     return _pair(default_collate([data[index] for index in indices.tolist()]))
 
 
 def _pair(batch: Any) -> Batch:
+    """Tell inputs from targets as far as the batch alone allows. `Objective.fit` does the rest."""
     if isinstance(batch, list | tuple) and len(batch) >= 2:
         only = batch[0] if len(batch) == 2 else None
-        return Batch(dict(only) if isinstance(only, Mapping) else batch[:-1], batch[-1])
-    if isinstance(batch, Mapping) and (key := next((key for key in TARGET_KEYS if key in batch), None)):
-        return Batch({name: value for name, value in batch.items() if name != key}, batch[key])
-    raise PhalanxError("a task's data must give (inputs, targets) tuples, or dicts with a 'labels' entry")
+        return Batch(dict(only) if isinstance(only, Mapping) else batch[:-1], batch[-1], original=batch)
+    only = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if isinstance(only, Mapping):
+        key = next((key for key in TARGET_KEYS if key in only), "labels")
+        return Batch({name: value for name, value in only.items() if name != key}, only.get(key), key, batch)
+    # A graph, or a dataclass, carries its targets as an attribute.
+    found = (getattr(only, key, None) for key in TARGET_KEYS)
+    return Batch([only], next((each for each in found if each is not None), None), original=batch)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it, however they are nested."""
+
+    def apply(part: Any) -> Any:
+        if is_dataclass(part) and not isinstance(part, type):
+            changed = copy.copy(part)
+            for each in fields(part):
+                object.__setattr__(changed, each.name, map_tensors(function, getattr(part, each.name)))
+            return changed
+        return function(part) if isinstance(part, Tensor) else part
+
+    return tree_map(apply, value)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Graphs, packed sequences and a tokenizer's output know how to move themselves."""
+
+    def movable(part: Any) -> bool:
+        return callable(getattr(part, "to", None))
+
+    def move(part: Any) -> Any:
+        return part.to(device) if movable(part) else map_tensors(lambda tensor: tensor.to(device), part)
+
+    return tree_map(move, value, is_leaf=movable)

@@ -1,15 +1,26 @@
-"""Scoring a model on a task's test data."""
+"""Scoring a model on a task's test data, one batch at a time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
-from phalanx.learning import batches
+from phalanx.errors import PhalanxError
+from phalanx.learning import batches, modes
+from phalanx.learning.accuracy import Tally, Witness
+from phalanx.learning.batches import Batch
 from phalanx.learning.learner import Learner
+from phalanx.learning.metrics import Metrics
+from phalanx.learning.objective import Outcome
+from phalanx.learning.task import Data
 
 BATCH = 256
+BATCH_VALUES = 2**18
+"""Large rows come fewer to a batch, down to as many as in training."""
 PROGRESS_ROWS = 2000
 """Evaluations before the last use about this many test rows."""
 
@@ -25,56 +36,53 @@ class Score:
     metrics: dict[str, float | None] = field(default_factory=dict)
 
 
-@torch.no_grad()
 def evaluate(learner: Learner, limit: float = math.inf) -> Score:
     """Score the current model on the test data, stopping after the batch that reaches `limit` rows."""
     task = learner.task
     if task.test is None:
         return Score()
     learner.flat.refresh()
-    modes = [(module, module.training) for module in task.model.modules()]
-    task.model.eval()
-    rows, loss, kept = 0, 0.0, []
-    for batch in batches.once(task.test, BATCH):
-        batch = batch.to(learner.model.device)
-        outputs, count = batch.through(task.model), len(batch.targets)
-        rows, loss = rows + count, loss + task.loss(outputs, batch.targets).item() * count
-        if isinstance(outputs, Tensor) and (task.metrics or outputs.ndim <= 2):
-            kept.append((outputs.float().cpu(), batch.targets.cpu()))
-        if rows >= limit:
-            break
-    for module, training in modes:
-        module.training = training
-    mean_loss = _finite(loss / rows) if rows else None
-    if not kept:
-        return Score(mean_loss)
-    outputs, targets = map(torch.cat, zip(*kept, strict=True))
-    metrics = {name: _finite(float(metric(outputs, targets))) for name, metric in task.metrics.items()}
-    if outputs.numel() == targets.numel() == rows and ((targets == 0) | (targets == 1)).all():
-        outputs, targets = _two_columns(outputs.view(-1), task.loss), targets.view(-1).long()
-    if outputs.ndim != 2 or targets.ndim != 1 or targets.is_floating_point() or outputs.shape[1] < 2:
-        return Score(mean_loss, metrics=metrics)
-    right = (outputs.argmax(dim=1) == targets).double()
-    recall = {label: right[targets == label].mean().item() for label in targets.unique().tolist()}
-    auroc = _auroc(outputs[:, 1] - outputs[:, 0], targets == 1) if outputs.shape[1] == len(recall) == 2 else None
-    return Score(mean_loss, right.mean().item(), recall, auroc, metrics)
+    tally, metrics = Tally(), Metrics(task.metrics, learner.model.device)
+    has_head = any(not path.startswith("model.") for path in learner.flat.parts.shared | learner.flat.parts.local)
+    rows, loss, weights = 0, 0.0, 0
+    with modes.evaluating(learner.objective):
+        for count, outcome, witness in _outcomes(learner, task.test):
+            if task.metrics and outcome.outputs is None:
+                raise PhalanxError("the task has `metrics`, so its `step` must return (loss, outputs, targets)")
+            classes, weight, padding = witness.classes(outcome, has_head), count, None
+            if classes and witness.calls:
+                # Cross-entropy is a mean over the labels that it does not ignore, and a batch may have none.
+                weight = int(classes.counted().sum())
+                padding = classes.ignored if weight < classes.labels.numel() else None
+            loss, weights = loss + (weight and weight * outcome.loss.item()), weights + weight
+            tally.add(outcome, classes, witness.logits)
+            metrics.add(outcome.outputs, outcome.targets, count, padding)
+            if (rows := rows + count) >= limit:
+                break
+    if not rows:
+        return Score()
+    return Score(loss / weights if weights and math.isfinite(loss) else None, *tally.result(), metrics.result())
 
 
-def _two_columns(scores: Tensor, loss: object) -> Tensor:
-    """One output for a yes-or-no target is a logit if the loss says so, and otherwise a probability."""
-    logits = loss is torch.nn.functional.binary_cross_entropy_with_logits or isinstance(
-        loss, torch.nn.BCEWithLogitsLoss
-    )
-    logits = logits or bool(((scores < 0) | (scores > 1)).any())
-    return torch.stack([torch.full_like(scores, 0.0 if logits else 0.5), scores], dim=1)
+def _outcomes(learner: Learner, data: Data) -> Iterator[tuple[int, Outcome, Witness]]:
+    def run(batch: Batch, gradients: bool) -> tuple[int, Outcome, Witness]:
+        with torch.set_grad_enabled(gradients):
+            witness = Witness()
+            return batch.rows(), learner.objective.forward(batch, witness), witness
+
+    gradients = False
+    for batch in map(learner.ready, batches.once(data, _batch_size(data, learner.training.batch_size))):
+        try:
+            result = run(batch, gradients)
+        except RuntimeError as error:
+            # A loss with derivatives in it, such as a force or a physical law, needs a graph even in evaluation.
+            if gradients or "grad" not in str(error):
+                raise
+            result = run(batch, gradients := True)
+        yield result
 
 
-def _auroc(scores: Tensor, positive: Tensor) -> float:
-    """The chance that a positive row outscores a negative one, a tie counting half."""
-    negatives = scores[~positive].sort().values
-    below = sum(torch.searchsorted(negatives, scores[positive], right=right).double() for right in (False, True))
-    return float(torch.as_tensor(below).mean()) / (2 * len(negatives))
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _batch_size(data: Data, least: int) -> int:
+    first = None if isinstance(data, DataLoader) else next(batches.once(data, 1), None)
+    values = sum(leaf.numel() for leaf in tree_leaves(first and first.original) if isinstance(leaf, Tensor))
+    return min(BATCH, max(least, BATCH_VALUES // max(1, values)))

@@ -1,87 +1,239 @@
 """A model as one float32 vector."""
 
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+
 import torch
 from torch import Tensor, nn
 
+from phalanx.errors import PhalanxError
+from phalanx.learning.parts import Parts, label
+
+HALF = (torch.float16, torch.bfloat16)
+
 
 class FlatModel:
-    """Owns `vector`: `size` trainable values, then the float buffers that belong in a `state_dict`.
+    """Owns `vector`: `size` values of shared parameters, then the shared buffers.
 
-    Float32 parameters become views of it, so nothing is copied per round. A tied parameter appears once.
-    Frozen parameters and integer buffers are not in the vector.
+    An ordinary float32 parameter becomes a view of it, so nothing is copied per round. Any other keeps its own
+    memory, as does one whose `.data` the user's code has rebound: `refresh` and `collect_parameters` copy those.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        named = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
-        self.names, self.parameters = list(named), list(named.values())
-        self.size = sum(parameter.numel() for parameter in self.parameters)
-        saved = module.state_dict().keys()
-        # Masks hold infinities, and are no statistics.
-        buffers = {
-            name: buffer
-            for name, buffer in module.named_buffers()
-            if name in saved and buffer.is_floating_point() and buffer.numel() and buffer.isfinite().all()
-        }
-        self._shapes = {name: tuple(tensor.shape) for name, tensor in (named | buffers).items()}
-        self.vector = torch.cat([tensor.detach().float().flatten() for tensor in (named | buffers).values()])
+    def __init__(self, module: nn.Module, parts: Parts) -> None:
+        self.module, self.parts = module, parts
+        self.paths, self.parameters = list(parts.shared), list(parts.shared.values())
+        values = {path: real(each.detach()) for path, each in (parts.shared | parts.buffers).items()}
+        self.shapes = {path: tuple(each.shape) for path, each in values.items()}
+        self._sizes = [values[path].numel() for path in self.paths]
+        self.size = sum(self._sizes)
+        device = self.parameters[0].device
+        self.vector = torch.cat([each.to(device, torch.float32).flatten() for each in values.values()])
         self.views = self.split(self.vector)
         self.buffers: dict[str, slice] = {}
-        """Where each buffer is in the vector."""
+        """Where each buffer is in the vector, by its path."""
         start = self.size
-        for name, buffer in buffers.items():
-            self.buffers[name] = slice(start, start := start + buffer.numel())
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            if parameter.dtype == torch.float32:
+        for path, buffer in parts.buffers.items():
+            self.buffers[path] = slice(start, start := start + buffer.numel())
+        self.dormant = {index for index, each in enumerate(self.parameters) if not each.requires_grad}
+        """The parameters that have been frozen so far. Nothing that arrives may move them."""
+        self._addresses: dict[int, int] = {}
+        self._copied: list[int] = []
+        self._halves: dict[int, Tensor] = {}
+        stores, places = defaultdict(list), defaultdict(list)
+        for index, parameter in enumerate(self.parameters):
+            if type(parameter) is nn.Parameter and not parameter.is_sparse and parameter.numel():
+                stores[parameter.untyped_storage().data_ptr()].append(index)
+                places[parameter.data_ptr(), parameter.numel()].append(index)
+        self._twins = [indices for indices in places.values() if len(indices) > 1]
+        # Parameters that share memory keep it: they are tied by `.data`, or packed for cuDNN.
+        alone = {indices[0] for indices in stores.values() if len(indices) == 1} - self.dormant
+        for index, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
+            if (
+                index in alone
+                and parameter.is_contiguous()
+                and (parameter.dtype, parameter.device) == (view.dtype, device)
+            ):
                 parameter.data = view
+                self._addresses[index] = view.data_ptr()
             else:
-                self._copies.append((parameter.data, view))
+                self._copied.append(index)
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views of a vector's trainable part, shaped like the parameters."""
-        pieces = vector[: self.size].split([parameter.numel() for parameter in self.parameters])
-        return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters, strict=True)]
+        """Views of a vector's trainable part, shaped like the parameters' real values."""
+        pieces = vector[: self.size].split(self._sizes)
+        return [piece.view(self.shapes[path]) for piece, path in zip(pieces, self.paths, strict=True)]
 
     def refresh(self, buffers: bool = True) -> None:
         """Bring the module up to date with the vector. Call it before running the module."""
-        for parameter, view in self._copies:
-            parameter.copy_(view)
-        for name, span in self.buffers.items() if buffers else ():
-            buffer = self.module.get_buffer(name)
-            buffer.copy_(self.vector[span].view_as(buffer))
+        for index in self._apart():
+            parameter, view = self.parameters[index], self.views[index]
+            if index in self.dormant:
+                view.copy_(real(parameter.detach()))
+            else:
+                with torch.no_grad():
+                    parameter.copy_(like(view, parameter))
+        for buffer, span in self._live_buffers() if buffers else ():
+            buffer.data.copy_(self.vector[span].view_as(buffer))
 
     def collect_buffers(self, vector: Tensor) -> None:
         """Write the module's buffers, as its forward passes have left them, into `vector`."""
-        for name, span in self.buffers.items():
-            vector[span] = self.module.get_buffer(name).detach().flatten()
+        for buffer, span in self._live_buffers():
+            vector[span] = buffer.detach().flatten()
 
     def collect_parameters(self) -> None:
-        """Take in what an optimiser did to parameters that are not views of the vector."""
-        for parameter, view in self._copies:
-            view.copy_(parameter)
+        """Take in whatever the user's code has done to the parameters since `refresh`."""
+        for index in self._apart():
+            parameter, view = self.parameters[index], self.views[index]
+            values = real(parameter.detach()).to(view.device)
+            if values.shape != view.shape:
+                raise PhalanxError(f"{label(self.paths[index])} has changed its shape, so it must be named in `local`")
+            # A half-precision value that has not changed must not cost the vector its finer one.
+            view.copy_(view.where(view.to(values.dtype) == values, values) if values.dtype in HALF else values)
+            if parameter.requires_grad:
+                self.dormant.discard(index)
+        for path, parameter in self.parts.frozen.items():
+            if parameter.requires_grad:
+                name = label(path)
+                raise PhalanxError(f"{name} was frozen at the start and is trained now; name it in `unfreezes`")
+
+    def follow_replacements(self) -> None:
+        """Find the parameters by name again, since a user's loop may have put new objects in their place."""
+        current = dict(self.module.named_parameters(remove_duplicate=False))
+        for index, path in enumerate(self.paths):
+            if path not in current:
+                raise PhalanxError(f"{label(path)} has left the model; settle the model's parts before you join")
+            self.parameters[index] = self.parts.shared[path] = current[path]
+
+    @contextmanager
+    def precision(self, full: bool) -> Iterator[None]:
+        """With `full`, half-precision parameters hold the vector's values, so that small steps do not round away.
+
+        Without, they go back to their own for a while, inside such a block.
+        """
+        self._set_precision(full)
+        try:
+            yield
+        finally:
+            self._set_precision(not full)
+
+    def _set_precision(self, full: bool) -> None:
+        for index in self._copied if full else ():
+            parameter, view = self.parameters[index], self.views[index]
+            if parameter.dtype in HALF and parameter.requires_grad and parameter.device == view.device:
+                self._halves[index] = parameter.data
+                _rebind(parameter, view)
+        while self._halves and not full:
+            index, half = self._halves.popitem()
+            _rebind(self.parameters[index], half.copy_(self.views[index].copy_(self.parameters[index].data)))
+
+    def take_gradients(self) -> list[Tensor | None]:
+        """What `backward` has left in the parameters, in float32 and shaped like `views`."""
+        for twins in self._twins:
+            _pool_gradients([self.parameters[index] for index in twins])
+        gradients = [_gradient(parameter) for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        return gradients
 
     def layout(self) -> str:
         """The names and shapes of what the vector holds, in order."""
-        return repr(list(self._shapes.items()))
+        return repr([(label(path), shape) for path, shape in self.shapes.items()])
 
     def fingerprint(self) -> list[float]:
-        """A few sums that tell initial models apart.
+        """For each tensor that the sites must agree on, a checksum of its name and shape, then its sum.
 
         A hash would be too strict: one seed gives normal draws that differ in the last bit between processors.
         """
-        frozen = sum(
-            float(each.sum(dtype=torch.float64)) for each in self.module.parameters() if not each.requires_grad
-        )
-        return [*(float(part.sum(dtype=torch.float64)) for part in self.vector.tensor_split(16)), frozen]
+        marks: list[float] = []
+        for name, tensor in self._agreed().items():
+            pieces = real(tensor.detach()).flatten().split(2**20)
+            total = sum(float(piece.cpu().double().nan_to_num(0.0, 0.0, 0.0).sum()) for piece in pieces)
+            marks += zlib.crc32(f"{name} {tuple(tensor.shape)}".encode()) % 2**24, total
+        return marks
 
-    def state(self) -> dict[str, Tensor]:
-        """A copy of the module's `state_dict` that shares no memory, as safetensors requires."""
-        self.refresh()
-        entries = self.module.state_dict().items()
-        return {name: snapshot(tensor) for name, tensor in entries}
+    def names(self) -> list[str]:
+        """The tensors of `fingerprint`, in its order."""
+        return list(self._agreed())
+
+    def _agreed(self) -> dict[str, Tensor]:
+        parts = self.parts
+        return {label(path): each for path, each in (parts.shared | parts.buffers | parts.frozen).items()}
+
+    def _apart(self) -> list[int]:
+        """The parameters that are not views of the vector."""
+        parameters = self.parameters
+        for index in [index for index, address in self._addresses.items() if parameters[index].data_ptr() != address]:
+            del self._addresses[index]
+            self._copied.append(index)
+        return self._copied
+
+    def _live_buffers(self) -> Iterator[tuple[Tensor, slice]]:
+        """A buffer that has been resized or dropped is a cache, and is left alone."""
+        for path, span in self.buffers.items():
+            buffer = self.module.get_buffer(path)
+            if buffer is not None and buffer.shape == self.shapes[path]:
+                yield buffer, span
+
+
+def difference(names: Sequence[str], ours: Sequence[float], theirs: Sequence[float]) -> str | None:
+    """In words, the first tensor in which two fingerprints differ. `names` are those of `ours`."""
+    for name, one, other in zip_longest(names, ours[::2], theirs[::2]):
+        if one != other:
+            place = f"at {name}" if name else "in having more tensors"
+            return f"its model's layout differs {place}; a part that differs between sites must be named in `local`"
+    for name, one, other in zip_longest(names, ours[1::2], theirs[1::2], fillvalue=math.nan):
+        if not math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3):
+            return (
+                f"its initial model differs in {name}; if that is each site's own, name it in `local`, "
+                "or else call torch.manual_seed with one seed just before you make the model"
+            )
+    return None
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A tensor's values as real numbers: a sparse one's stored values, and a complex one's pairs."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def like(values: Tensor, parameter: Tensor) -> Tensor:
+    """The inverse of `real`."""
+    if parameter.is_complex():
+        values = torch.complex(values[..., 0], values[..., 1])
+    if parameter.is_sparse:
+        indices = parameter.detach().coalesce().indices()
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=True, check_invariants=False)
+    return values
+
+
+def _pool_gradients(twins: Sequence[Tensor]) -> None:
+    """Parameters that are one piece of memory, perhaps transposed, each get the sum of their gradients."""
+    total = twins[0].new_zeros(twins[0].numel())
+    for twin in twins:
+        if twin.grad is not None:
+            twin.grad = total.as_strided(twin.shape, twin.stride()).add_(twin.grad)
+
+
+def _gradient(parameter: Tensor) -> Tensor | None:
+    gradient = parameter.grad
+    if gradient is None or (gradient.dtype == torch.float32 and not gradient.is_sparse and not parameter.is_sparse):
+        return gradient
+    gradient = gradient.to_dense()
+    return real(gradient.sparse_mask(parameter.detach().coalesce()) if parameter.is_sparse else gradient).float()
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A contiguous copy on the CPU."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _rebind(parameter: nn.Parameter, data: Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    parameter.data = data
+    if gradient is not None:
+        parameter.grad = gradient.to(data.dtype)

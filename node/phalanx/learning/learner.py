@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.func import functional_call
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
-from phalanx.learning import batches
+from phalanx.learning import batches, lazy, packing, parts
 from phalanx.learning.batches import Batch
-from phalanx.learning.flat import FlatModel
+from phalanx.learning.flat import FlatModel, like
+from phalanx.learning.local import LocalState
+from phalanx.learning.objective import Objective, Outcome
 from phalanx.learning.task import Task
 from phalanx.run.config import Training
 
@@ -27,10 +29,16 @@ class Learner(ABC):
     default_steps = 1
     synchronous = True
     """Whether a round waits for every neighbour."""
+    own_loop = False
+    """Whether the user's code takes the steps."""
 
     def __init__(self, task: Task, training: Training, seed: Sequence[int]) -> None:
         self.task, self.training, self.seed = task, training, seed
-        self.flat = FlatModel(task.model)
+        self.objective = Objective(task)
+        self.settle()
+        may_unfreeze = bool(self.own_loop or task.schedule or task.step)
+        self.flat = FlatModel(self.objective, parts.divide(self.objective, task.local, task.unfreezes, may_unfreeze))
+        self.local = LocalState(self.flat)
         self.model = self.flat.vector
         self.half = self.model.clone()
         self.x, self.h = self.model[: self.flat.size], self.half[: self.flat.size]
@@ -46,7 +54,17 @@ class Learner(ABC):
         self.batch: Batch | None = None
         self.prepared: tuple[float, Sequence[Tensor]] | None = None
         """A loss and gradients for `batch` that someone else has computed, along with other learners'."""
+        self._idle: list[tuple[int, Tensor, Tensor]] = []
+        """The parameters that had no gradient in the last step, with their values and momenta before it."""
         self.seek(0)
+
+    def settle(self) -> None:
+        """Give the objective all its parameters, before they are laid out."""
+        device = next(self.task.model.parameters()).device
+        for part in self.objective.children():
+            if part is not self.task.model:
+                part.to(device)
+        lazy.materialise(self.objective, self.task.train, self.training.batch_size, self.seed[0])
 
     @abstractmethod
     def descend(self) -> None:
@@ -58,12 +76,17 @@ class Learner(ABC):
 
     def step(self, round: int = 0) -> bool:
         """Write `half`. Returns False, with `half` equal to `model`, if the step would not have been finite."""
-        self.lr = self.training.lr * (self.task.schedule(round) if self.task.schedule else 1.0)
         self.flat.refresh()
+        self.lr = self.training.lr * (self.task.schedule(round) if self.task.schedule else 1.0)
+        local = [each.detach().clone() for each in self.local.moving()]
         self.descend()
+        self._undo_idle(self.h)
         self.flat.collect_buffers(self.half)
-        if math.isfinite(self.loss) and math.isfinite(self.half.sum()):
+        sound = math.isfinite(self.loss) and math.isfinite(self.half.sum())
+        if sound and all(each.isfinite().all() for each in self.local.moving()):
             return True
+        for tensor, before in zip(self.local.moving(), local, strict=True):
+            tensor.data.copy_(before)
         self.forget_momentum()
         self.rest()
         return False
@@ -79,6 +102,7 @@ class Learner(ABC):
 
     def forget_momentum(self) -> None:
         self.momentum.zero_()
+        self.local.forget_momentum()
 
     def seek(self, position: int) -> None:
         """Go on as if `position` batches had been used."""
@@ -87,54 +111,91 @@ class Learner(ABC):
 
     def next_batch(self) -> Batch:
         self.position += 1
-        self.batch = next(self._batches).to(self.model.device)
+        self.batch = self.ready(next(self._batches))
         return self.batch
 
     def sample(self, rows: int) -> Batch:
         """Training rows for fill-in, drawn without disturbing the order of batches."""
-        return batches.sample(self.task.train, rows, (*self.seed, 2)).to(self.model.device)
+        return batches.sample(self.task.train, rows, (*self.seed, 2), self.ready)
+
+    def ready(self, batch: Batch) -> Batch:
+        """`batch` on the model's device, and in the form that the model takes."""
+        return self.objective.fit(batch.to(self.model.device))
 
     def gradients(self) -> Sequence[Tensor]:
         """At `x`, on the next batch, in float32 and shaped like the parameters. Weight decay is not in them."""
         if self.prepared:
             (self.loss, gradients), self.prepared = self.prepared, None
             return gradients
-        batch = self.next_batch()
+        self._undo_idle(self.x)
         self.flat.refresh(buffers=False)
-        loss = self.task.loss(batch.through(self.task.model), batch.targets)
-        self.loss = loss.item()
-        return self.differentiate(loss)
+        self.loss = self.backward(self.next_batch()).item()
+        self.local.descend(self.training, self.lr)
+        gradients = []
+        for index, (gradient, view) in enumerate(zip(self.flat.take_gradients(), self.flat.views, strict=True)):
+            if gradient is None:
+                self._idle.append((index, view.clone(), self.momenta[index].clone()))
+            gradients.append(torch.zeros_like(view) if gradient is None else gradient.to(view.device))
+        return gradients
 
-    def differentiate(self, value: Tensor) -> list[Tensor]:
-        gradients = torch.autograd.grad(value, self.flat.parameters, materialize_grads=True)
-        return [
-            each if each.dtype == torch.float32 and not each.is_sparse else each.to_dense().float()
-            for each in gradients
-        ]
+    def backward(self, batch: Batch) -> Tensor:
+        """The loss of `batch`, with its gradients left in the parameters' `grad` as a plain loop leaves them."""
+        for parameter in *self.flat.parameters, *self.local.parameters:
+            parameter.grad = None
+        loss = self.objective.forward(batch).loss
+        loss.backward()
+        self.flat.collect_parameters()
+        return loss.detach()
+
+    def _undo_idle(self, vector: Tensor) -> None:
+        """As in torch's optimisers, neither momentum nor weight decay moves a parameter that has no gradient."""
+        if self._idle:
+            views = self.flat.split(vector)
+            for index, value, momentum in self._idle:
+                views[index].copy_(value)
+                self.momenta[index].copy_(momentum)
+            self._idle.clear()
+
+    def outcome_at(self, x: Tensor, batch: Batch) -> Outcome:
+        outcome: Outcome = functional_call(self.objective, self._values_at(x), (batch,))
+        return outcome
 
     def outputs_at(self, x: Tensor, batch: Batch) -> Any:
-        """The outputs of the model with other trainable values. Its own buffers are left alone."""
-        values = {name: buffer.clone() for name, buffer in self.task.model.named_buffers()}
-        for name, view, parameter in zip(self.flat.names, self.flat.split(x), self.flat.parameters, strict=True):
-            values[name] = view.to(parameter.dtype)
+        """The outputs of the model with other trainable values. `batch` needs no targets."""
+        values = {path[6:]: each for path, each in self._values_at(x).items() if path.startswith("model.")}
         return batch.through(lambda *inputs, **named: functional_call(self.task.model, values, inputs, named))
+
+    def _values_at(self, x: Tensor) -> dict[str, Tensor]:
+        """Copies, because a forward pass may change its buffers and even its parameters in place."""
+        values = {path: buffer.clone() for path, buffer in self.objective.named_buffers()}
+        for path, view, parameter in zip(self.flat.paths, self.flat.split(x), self.flat.parameters, strict=True):
+            values[path] = like(view, parameter).to(parameter.device, parameter.dtype, copy=True)
+        return values
 
     @torch.no_grad()
     def loss_at(self, x: Tensor) -> float:
         assert self.batch
-        return float(self.task.loss(self.outputs_at(x, self.batch), self.batch.targets))
+        return float(self.outcome_at(x, self.batch).loss)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """What a checkpoint must hold: tensors, not yet copied, and JSON values."""
-        local = {
-            f"buffer/{name}": each for name, each in self.task.model.named_buffers() if name not in self.flat.buffers
+        flat, tensors = self.flat, {"model": self.model, "momentum": self.momentum}
+        return tensors, {
+            "position": self.position,
+            "local": packing.pack_each(self.local.state(), tensors),
+            "dormant": sorted(flat.dormant),
+            "frozen": [index for index, each in enumerate(flat.parameters) if not each.requires_grad],
         }
-        return {"model": self.model, "momentum": self.momentum, **local}, {"position": self.position}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
-        for name, tensor in Learner.state(self)[0].items():
-            if name in tensors and tensors[name].shape == tensor.shape:
-                tensor.copy_(tensors[name])
+        self.model.copy_(tensors["model"])
+        self.momentum.copy_(tensors["momentum"])
+        self.local.restore(packing.unpack_each(values.get("local", {}), tensors))
+        if "frozen" in values:
+            # The code that froze or unfroze a layer at some earlier round will not run again.
+            self.flat.dormant = set(values["dormant"])
+            for index, parameter in enumerate(self.flat.parameters):
+                parameter.requires_grad_(index not in values["frozen"])
         self.flat.refresh()
         self.seek(values["position"])
 

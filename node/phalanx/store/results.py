@@ -10,7 +10,7 @@ from phalanx import tasks
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import Score, evaluate
 from phalanx.run.config import Run
-from phalanx.store import checkpoint, files
+from phalanx.store import files, model_file
 from phalanx.training.participant import Participant
 
 MODEL = "model.safetensors"
@@ -65,10 +65,7 @@ def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
         "task": Path(run.task.name).name,
     }
     origin |= {"members": " ".join(run.members), "rule": run.aggregation.rule, **node.learner.task.about}
-    folder.mkdir(parents=True, exist_ok=True)
-    checkpoint.write_tensors(
-        folder / MODEL, node.learner.flat.state(), {key: str(each) for key, each in origin.items()}
-    )
+    model_file.write(folder / MODEL, node.learner, {key: str(each) for key, each in origin.items()})
     files.write_json(folder / "result.json", asdict(result))
 
 

@@ -1,11 +1,9 @@
 """From the run file's [task] section to one node's Task."""
 
 import inspect
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
@@ -13,7 +11,7 @@ from phalanx.errors import PhalanxError, unknown
 from phalanx.learning.task import NodeInfo, Task
 from phalanx.run import plugins
 from phalanx.run.config import Run
-from phalanx.tasks import datasets, models, partitions
+from phalanx.tasks import datasets, models, partitions, seeding
 
 
 def build(run: Run, name: str) -> Task:
@@ -23,16 +21,16 @@ def build(run: Run, name: str) -> Task:
     node = NodeInfo(name, run.members.index(name) % len(honest), len(honest))
     if ":" in run.task.name:
         function = plugins.find("task.name", run.task.name)
-        _seed(run.seed)
-        return _call(function, node, run.task.options)
+        with seeding.one_start(run.seed, node.count):
+            return _call(function, node, run.task.options)
     if run.task.name == "csv":
         from phalanx.tasks import spreadsheet  # Other tasks need not load the table library.
 
-        _seed(run.seed)
+        seeding.seed(run.seed)
         return spreadsheet.build(run, node)
     data = _load(run)
     rows = partitions.split(data.labels.numpy(), node.count, run.task, run.seed)[node.index]
-    _seed(run.seed)
+    seeding.seed(run.seed)
     return Task(
         model=models.MODELS[run.task.model](tuple(data.inputs.shape[1:]), data.classes),
         train=TensorDataset(data.inputs[rows], data.labels[rows]),
@@ -44,7 +42,9 @@ def build(run: Run, name: str) -> Task:
 def preload(run: Run) -> None:
     """Find the task's faults early, and load what forked nodes can share. Calls no user's `build`."""
     if ":" in run.task.name:
-        plugins.find("task.name", run.task.name)
+        # A file that touches CUDA on import would leave forked nodes unable to use it. Counting devices does not.
+        if not torch.cuda.device_count():
+            plugins.find("task.name", run.task.name)
     else:
         for name in run.honest if "{name}" in str(run.task.data) else run.honest[:1]:
             build(run, name)
@@ -68,9 +68,3 @@ def _load(run: Run) -> datasets.Labelled:
     if run.task.options:
         raise PhalanxError(f"task.options go to your own function, and {name} takes none")
     return datasets.load(name, run.task.data, run.seed)
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)

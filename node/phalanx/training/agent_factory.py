@@ -93,7 +93,7 @@ class AgentFactory:
         if isinstance(host.task.train, TensorDataset) and not len(host.task.train):
             raise Unfit("join was given no `loss` and `sample`")
         self._changed |= self._method in FROM_LAST_MESSAGE
-        task = replace(host.task, model=copies.of_model(host.task.model), test=None)
+        task = copies.of_task(host)
         seed = (run.seed, run.members.index(peer), 1)
         traces = [
             Trace(
@@ -105,7 +105,7 @@ class AgentFactory:
             )
             for each in self.memory.about(peer)
         ]
-        learner = (Still if self._method == "last" else algorithms.create)(task, run.training, seed)
+        learner = (Still if self._method == "last" else algorithms.in_place)(task, run.training, seed)
         generator = torch.Generator().manual_seed(hash(seed))
         first = next(iter(self.memory.about(peer)), None)
         survivors = [each for name, each in first.gradients.items() if name in self._node.present] if first else []
@@ -133,6 +133,7 @@ class AgentFactory:
         """An agent starts from its host's model of the moment, so that it has no distance to make up."""
         if not isinstance(learner, Still):
             learner.model.copy_(self._node.learner.model)
+            learner.flat.dormant.clear()  # The user's code unfreezes only the host's layers, so the agent's follow.
         return learner
 
     def unsaved(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:

@@ -20,9 +20,16 @@ ALGORITHMS: dict[str, type[Learner]] = {
 
 
 def create(task: Task, training: Training, seed: Sequence[int], privacy: Privacy | None = None) -> Learner:
-    task.model.to(device(training))
+    """A site's learner, on the run file's device. With "auto", a model that is already on a GPU stays there."""
+    if training.device != "auto" or all(each.device.type == "cpu" for each in task.model.parameters()):
+        task.model.to(device(training))
     if privacy:
         return private.PrivateDsgd(task, training, seed, privacy)
+    return in_place(task, training, seed)
+
+
+def in_place(task: Task, training: Training, seed: Sequence[int]) -> Learner:
+    """A learner on the device where the task's model is."""
     if not task.optimizer:
         return ALGORITHMS[training.algorithm](task, training, seed)
     if training.algorithm != "dsgd":

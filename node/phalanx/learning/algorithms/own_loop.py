@@ -3,18 +3,22 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
 from phalanx.run.config import Training
 
 
 class OwnLoop(Learner):
+    own_loop = True
+
     def __init__(self, task: Task, training: Training, seed: Sequence[int]) -> None:
         super().__init__(task, training, seed)
         self._mixed = self.model.clone()
 
     def descend(self) -> None:
-        self.flat.collect_parameters()
+        self._collect()
         self.h.copy_(self.x)
         self.model.copy_(self._mixed)
 
@@ -27,14 +31,19 @@ class OwnLoop(Learner):
 
     def hand_back(self) -> None:
         """Give the user's module the model as it now stands."""
-        self._mixed.copy_(self.model)
         self.flat.refresh()
+        self._mixed.copy_(self.model)
+        torch.clear_autocast_cache()  # Inside `autocast`, torch would go on using its casts of the old weights.
 
     def has_moved(self) -> bool:
         """Whether the user has changed the parameters since `hand_back`."""
-        pairs = zip(self.flat.parameters, self.flat.split(self._mixed), strict=True)
-        return not all(parameter.equal(mixed.to(parameter.dtype)) for parameter, mixed in pairs)
+        self._collect()
+        return not self.x.equal(self._mixed[: self.flat.size])
 
     def rest(self) -> None:
         self.model.copy_(self._mixed)
         super().rest()
+
+    def _collect(self) -> None:
+        self.flat.follow_replacements()
+        self.flat.collect_parameters()
