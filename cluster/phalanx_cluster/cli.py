@@ -68,11 +68,11 @@ def check(
     key: KeyFile = None,
     data: DataFile = None,
 ) -> None:
-    """Check the run file, data and model with one dry step. With --as, test every link too."""
+    """Check the run file, data and model by rehearsing a run in small. With --as, test every link too."""
     import asyncio
 
     from phalanx import aggregation
-    from phalanx.commands import check
+    from phalanx.commands import check, rehearsal
     from phalanx.daemon import site
     from phalanx.run import runfile, topology
     from phalanx.transport import handshake
@@ -92,7 +92,7 @@ def check(
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name)
     hello = handshake.hello(here.run, topology.build(here.run), here.identity, learner)
-    print(check.dry_step(learner, name))
+    print(*rehearsal.rehearse(here.run, learner, name), sep="\n")
     links = asyncio.run(check.links(here, hello))
     for member, (sound, words) in links.items():
         print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")

@@ -1,17 +1,17 @@
 """`phalanx check`: find what would go wrong before a run does."""
 
 import asyncio
-import math
 from collections.abc import Iterator
 
 import grpc
 
 from phalanx import tasks
+from phalanx.commands.rehearsal import rehearse, stage
 from phalanx.daemon.site import Site
-from phalanx.errors import PhalanxError, Violation
+from phalanx.errors import Violation
 from phalanx.learning import algorithms
-from phalanx.learning.evaluation import evaluate
 from phalanx.learning.learner import Learner
+from phalanx.learning.start import Start
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.transport import channels, handshake
@@ -22,27 +22,18 @@ PROBE_SECONDS = 4.0
 
 
 def learner(run: Run, name: str) -> Learner:
-    return algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)), run.privacy)
-
-
-def dry_step(learner: Learner, name: str) -> str:
-    """Take one step and evaluate one batch. Nothing is sent or saved."""
-    if not learner.step():
-        cause = "gradient" if math.isfinite(learner.loss) else "loss"
-        raise PhalanxError(f"{name}: the {cause} of the first batch is not finite; look for NaN in the data")
-    tested = "no test data" if evaluate(learner, limit=1).loss is None else "the test data works"
-    return f"{name}: {len(learner.model):,} values to exchange, first loss {learner.loss:.4g}, {tested}"
+    with stage(name, "building the task", "call its function in plain Python for the whole traceback"):
+        return algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)), run.privacy)
 
 
 def tasks_agree(run: Run) -> Iterator[str]:
-    """Dry steps for every node of a run on this machine."""
+    """Rehearsals for every node of a run on this machine."""
     first = None
     for name in run.honest:
         each = learner(run, name)
-        hello = pb.Hello(layout=each.layout(), initial_model=each.flat.fingerprint())
-        if reason := handshake.mismatch(first := first or hello, hello):
-            raise PhalanxError(f"{name} cannot train with {run.honest[0]}: {reason}")
-        yield dry_step(each, name)
+        first = first or Start.of(name, each)
+        first.require(Start.of(name, each))
+        yield from rehearse(run, each, name)
 
 
 async def links(site: Site, hello: pb.Hello) -> dict[str, tuple[bool, str]]:

@@ -1,11 +1,9 @@
 """A model as one float32 vector."""
 
-import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -177,21 +175,6 @@ class FlatModel:
             buffer = self.module.get_buffer(path)
             if buffer is not None and buffer.shape == self.shapes[path]:
                 yield buffer, span
-
-
-def difference(names: Sequence[str], ours: Sequence[float], theirs: Sequence[float]) -> str | None:
-    """In words, the first tensor in which two fingerprints differ. `names` are those of `ours`."""
-    for name, one, other in zip_longest(names, ours[::2], theirs[::2]):
-        if one != other:
-            place = f"at {name}" if name else "in having more tensors"
-            return f"its model's layout differs {place}; a part that differs between sites must be named in `local`"
-    for name, one, other in zip_longest(names, ours[1::2], theirs[1::2], fillvalue=math.nan):
-        if not math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3):
-            return (
-                f"its initial model differs in {name}; if that is each site's own, name it in `local`, "
-                "or else call torch.manual_seed with one seed just before you make the model"
-            )
-    return None
 
 
 def real(tensor: Tensor) -> Tensor:

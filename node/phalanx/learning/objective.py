@@ -59,6 +59,11 @@ class Objective(nn.Module):
                     )
                 return Outcome(loss, outputs, None)
             targets = batch.arguments()[0]  # With no labels, a loss compares the outputs with the input.
+        if self._default_loss and isinstance(outputs, Tensor) and outputs.shape[1:] == (1,):
+            raise PhalanxError(
+                "the gradient is exactly zero, because the default loss is cross-entropy and there is one output; "
+                "set `loss` to binary_cross_entropy_with_logits or mse_loss"
+            )
         with watch:
             return Outcome(self.loss(outputs, targets), outputs, targets)
 
