@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.learning.algorithms.private import Private
 from phalanx.learning.batches import Batch
 from phalanx.learning.learner import Learner
 
@@ -18,7 +18,7 @@ LEAST = 6
 def suits(learners: Sequence[Learner]) -> bool:
     first = learners[0]
     return len(learners) >= LEAST and all(
-        not isinstance(learner, PrivateDsgd)
+        not isinstance(learner, Private)
         and not (learner.task.optimizer or learner.task.step or learner.task.schedule or learner.task.local)
         and all(map(_ordinary, learner.flat.parameters, learner.flat.views))
         and all(map(_plain, learner.task.model.modules()))

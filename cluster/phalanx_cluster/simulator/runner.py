@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from phalanx.daemon.process import tune_allocator
-from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.learning.algorithms.private import Private
 from phalanx.learning.evaluation import PROGRESS_ROWS
 from phalanx.protocol.messages import Event
 from phalanx.run.config import Run
@@ -85,7 +85,7 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
     run, node, epsilon = world.run, world.seats[name].participant, None
     score, values = results.measure(node, run.rounds, math.inf)
     record.add_metrics(name, values)
-    if isinstance(node.learner, PrivateDsgd):
+    if isinstance(node.learner, Private):
         ledger = Ledger(node.learner, None)
         for _ in range(node.learner.position // node.learner.steps):
             ledger.spend()

@@ -19,7 +19,6 @@ topology = "complete"
 
 [training]
 lr = 0.1
-batch_size = 32
 
 """
 
@@ -63,6 +62,7 @@ model = "mlp"  # Or "logistic".
 
 # Every site must use this same schema. It was drafted from your file, and gives away your categories and
 # your rounded means and spreads, so read it before you share it. Add the categories that other sites have.
+# [privacy] does not cover it: for that, put in categories and round figures that you knew beforehand.
 [task.schema]
 label = {target}
 

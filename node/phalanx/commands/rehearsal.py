@@ -17,6 +17,7 @@ from phalanx import aggregation
 from phalanx.aggregation.rule import Neighbour
 from phalanx.errors import PhalanxError
 from phalanx.learning import algorithms, batches, copies, modes
+from phalanx.learning.algorithms.private import Private
 from phalanx.learning.evaluation import BATCH, evaluate
 from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
@@ -56,6 +57,8 @@ def rehearse(run: Run, learner: Learner, name: str) -> Iterator[str]:
     if learner.task.test is not None and score.loss is None:
         tested = "no finite test loss"
     yield f"{name}: {len(learner.model):,} values to exchange, first loss {first_loss:.4g}, {tested}"
+    if isinstance(learner, Private):
+        yield from (f"{name}: {line}" for line in learner.statement())
     yield from (f"{name}: warning: {warning}" for warning in warnings)
 
 

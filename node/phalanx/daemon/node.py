@@ -17,7 +17,7 @@ from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.daemon.worker import Worker
 from phalanx.learning import algorithms
-from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.learning.algorithms.private import Private
 from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
 from phalanx.protocol.messages import Decision, Event, Goodbye
@@ -62,7 +62,7 @@ class Node:
         saved = self._folder.resume() if self._folder else None
         if saved and own_process:
             torch.set_rng_state(saved.tensors["random"])
-        self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, PrivateDsgd) else None
+        self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, Private) else None
         self.round = saved.round if saved else 0
         self.mixing_rounds = topology.mixing_rounds(run, graph)
         self.exchange = Exchange(run, graph, identity, hello, self.trainer, saved.round if saved else None, self)

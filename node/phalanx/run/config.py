@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 MAX_NODES = 1000
+ROUNDS = 300
 
 
 def _beside_run_file(path: Path, info: ValidationInfo) -> Path:
@@ -121,7 +122,7 @@ class Training(Section):
     weight_decay: float = Field(default=0.0, ge=0)
     """Times the model, added to every gradient."""
     batch_size: Count = 32
-    """Rows per step. A DataLoader keeps its own."""
+    """Rows per step. A DataLoader keeps its own. Left out under `privacy.epsilon`, it is chosen for the budget."""
     local_steps: Count | None = None
     """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others."""
     coupling: float = Field(default=1.0, gt=0)
@@ -155,12 +156,32 @@ class FillIn(Section):
 
 
 class Privacy(Section):
-    noise_multiplier: float = Field(default=1.0, gt=0)
-    """The noise's standard deviation, in units of `max_grad_norm`."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    """What each row's gradient is clipped to."""
+    epsilon: float | None = Field(default=None, ge=0.05, le=50)
+    """Each site's budget for the whole run. Phalanx finds the noise, and the batch size unless it is stated."""
+    noise_multiplier: float | None = Field(default=None, gt=0)
+    """In place of `epsilon`: the noise, in units of the clipping norm. With neither it is 1."""
+    max_grad_norm: float | None = Field(default=None, gt=0)
+    """What each row's gradient is clipped to. Left out, each site finds it as it trains, within its ε."""
     delta: float = Field(default=1e-5, gt=0, lt=1)
-    """The δ at which ε is reported."""
+    """The δ that goes with ε."""
+
+    _rounds: int = ROUNDS
+
+    @property
+    def rounds(self) -> int:
+        """The rounds of the run, over which the budget is spread."""
+        return self._rounds
+
+    def over(self, rounds: int) -> Self:
+        privacy = self.model_copy()
+        privacy._rounds = rounds
+        return privacy
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epsilon and self.noise_multiplier:
+            raise ValueError("give `epsilon` or `noise_multiplier`, not both: each follows from the other")
+        return self
 
 
 class Telemetry(Section):
@@ -235,7 +256,7 @@ class Run(Section):
     """With the seed and the model's layout, the run's identity."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """For the initial model, the graph, the partition and the batches."""
-    rounds: int = Field(default=300, ge=1, lt=2**48)
+    rounds: int = Field(default=ROUNDS, ge=1, lt=2**48)
     """Sites need not agree on it."""
     revision: int = Field(default=0, ge=0, lt=2**32)
     """Raise it by one with each change of peers, certificates or edges."""
@@ -282,6 +303,11 @@ class Run(Section):
         """The members that hold data: all but the attackers, who come last."""
         attackers = 0 if self.attack.kind == "none" else self.attack.nodes
         return self.members[: max(0, len(self.members) - attackers)]
+
+    @field_validator("privacy")
+    @classmethod
+    def _spread_over_the_run(cls, privacy: Privacy | None, info: ValidationInfo) -> Privacy | None:
+        return privacy and privacy.over(info.data.get("rounds", ROUNDS))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

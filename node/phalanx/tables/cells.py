@@ -26,8 +26,9 @@ def categories(column: pl.Series) -> pl.Series:
 class Numbers:
     """Reads the numbers of one sheet, which has one decimal mark throughout."""
 
-    def __init__(self, sheet: Sheet, decimal: str | None) -> None:
-        self.sheet, self._decimal = sheet, decimal
+    def __init__(self, sheet: Sheet, decimal: str | None, private: bool = False) -> None:
+        """If `private`, no row may change how another is read."""
+        self.sheet, self._decimal, self._private = sheet, decimal, private
         self._tidied: dict[str, tuple[pl.Series, dict[str, pl.Series]]] = {}
 
     def share(self, column: pl.Series) -> float:
@@ -42,6 +43,9 @@ class Numbers:
         self.sheet.refuse(column, ~(fits["."] | fits[","]), "is not a number")
         point = self._mark(column) if text.str.contains("[.,]").any() else "."
         self.sheet.refuse(column, ~fits[point], f"is not a number with the decimal mark {point!r}, as the rest are")
+        if self._private and not self._decimal and point != ("," if self.sheet.separator == ";" else "."):
+            doubt = 'reads two ways, and under [privacy] other rows may not settle it; set task.decimal to "." or ","'
+            self.sheet.refuse(column, fits["."] & fits[","] & text.str.contains("[.,]"), doubt)
         plain = text.str.replace_all(f"[{',' if point == '.' else '.'} '%]", "").str.replace(",", ".", literal=True)
         values = plain.cast(pl.Float64) / (1 + 99 * text.str.ends_with("%").cast(pl.Float64))
         self.sheet.refuse(column, values.abs() > 1e30, "is too large")

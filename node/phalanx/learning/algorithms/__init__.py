@@ -24,7 +24,7 @@ def create(task: Task, training: Training, seed: Sequence[int], privacy: Privacy
     if training.device != "auto" or all(each.device.type == "cpu" for each in task.model.parameters()):
         task.model.to(device(training))
     if privacy:
-        return private.PrivateDsgd(task, training, seed, privacy)
+        return private.create(task, training, seed, privacy)
     return in_place(task, training, seed)
 
 

@@ -1,0 +1,1 @@
+"""The parts of DP-SGD. `phalanx.learning.algorithms.private` puts them together."""
