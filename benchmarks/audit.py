@@ -15,7 +15,7 @@ import harness
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import beta
+from scipy.stats import beta  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 

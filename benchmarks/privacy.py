@@ -16,6 +16,8 @@ from phalanx_cluster.simulator.runner import simulate
 
 SEEDS = 31, 32, 33
 BUDGETS = None, 3.0, 1.0
+SAME_SPLIT = {"noise_multiplier": 1e-9, "max_grad_norm": 1e3}
+"""Next to no noise or clipping, but the test rows that a private run of the csv task has."""
 HEART_HEADER = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,disease"
 HEART_SCALES = {"age": (55, 10), "trestbps": (130, 20), "chol": (200, 100), "thalach": (140, 25), "oldpeak": (1, 1)}
 HEART_CATEGORIES = {"sex": "01", "cp": "1234", "fbs": "01", "restecg": "012", "exang": "01"}
@@ -28,7 +30,7 @@ def play(task: dict[str, Any], nodes: int, epsilon: float | None, seed: int, fil
         "task": task,
         "network": {"nodes": nodes},
         "training": {"evaluate_every": 1000},
-        "privacy": {"epsilon": epsilon} if epsilon else None,
+        "privacy": {"epsilon": epsilon} if epsilon else SAME_SPLIT if task["name"] == "csv" else None,
         "fill_in": {"method": fill_in or "drop"},
         "faults": [{"kind": "kill", "node": f"node-{seed % nodes}", "round": 8}] if fill_in else [],
     }

@@ -6,14 +6,15 @@ import audit
 import pytest
 import torch
 from pydantic import ValidationError
+from torch.utils.data import TensorDataset
 
-from phalanx import PhalanxError, tasks
+from phalanx import PhalanxError, Task, tasks
 from phalanx.learning import algorithms
 from phalanx.run.config import Privacy, Run, Training
 from phalanx.store.ledger import BLOCK, Ledger
 from tests import private_tasks
 from tests.private_tasks import points, private, task
-from tests.support import TASKS, cluster, simulated
+from tests.support import TASKS, cluster, fault, simulated
 
 
 def learner_of(function, privacy=None, **options):
@@ -118,8 +119,8 @@ def test_the_clipping_norm_survives_a_restart():
 def large(node):
     """Rows whose gradients are some thirty times as long as a clipping norm of 1."""
     inputs = torch.randn(6000, 8, generator=torch.Generator().manual_seed(node.index))
-    data = torch.utils.data.TensorDataset(inputs, 10 * inputs.sum(dim=1, keepdim=True))
-    return private_tasks.phalanx.Task(torch.nn.Linear(8, 1), data, data, torch.nn.functional.mse_loss)
+    data = TensorDataset(inputs, 10 * inputs.sum(dim=1, keepdim=True))
+    return Task(torch.nn.Linear(8, 1), data, data, torch.nn.functional.mse_loss)
 
 
 def test_the_clipping_norm_that_is_found_beats_a_norm_of_one():
@@ -150,3 +151,22 @@ def test_an_audit_of_the_frames_stays_below_epsilon():
 def test_the_same_audit_catches_the_noise_being_off():
     told, found = audit.audit(3.0, noise=0.0)
     assert found > 3 >= told
+
+
+def test_fill_in_reads_clipped_and_noisy_steps():
+    def accuracy(method):
+        text = "rounds = 150\nnetwork.nodes = 3\nprivacy.epsilon = 3\n" + fault("kill", 8, node="node-1")
+        summary = simulated(text, task={"name": f"{__file__}:corner"}, fill_in={"method": method})
+        return summary["accuracy"]["mean"]
+
+    assert accuracy("prototype") > 0.9 > 0.75 > accuracy("drop")
+
+
+def corner(node):
+    """Each site holds one class, in rows whose gradients are far longer than the first clipping norm."""
+
+    def data(labels):
+        inputs = torch.randn(len(labels), 30, generator=torch.Generator().manual_seed(node.index)) / 2
+        return TensorDataset(inputs + (torch.arange(30) % 3 == labels[:, None]) + 0.5, labels)
+
+    return Task(torch.nn.Linear(30, 3), data(torch.full((3000,), node.index)), data(torch.arange(300) % 3))

@@ -74,7 +74,7 @@ def test_the_gradient_and_the_count_together_are_as_noisy_as_the_accountant_is_t
     sums, counts = torch.zeros(20_000, 1), []
     for total in sums:
         mechanism.norm = 1.0
-        mechanism.release(total, 50, 50)
+        mechanism.release(total, 100, 50)
         counts.append(math.log(mechanism.norm) / 0.2 * 100)
     # A row moves the sum by 1 and the count by a half.
     ratio = (100 * float(sums.std())) ** -2 + (2 * float(torch.tensor(counts).std())) ** -2

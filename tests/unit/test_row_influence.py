@@ -1,6 +1,7 @@
 """No row moves a step by more than the clipping norm, whatever the model and the loss do."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def clipped_sum(make, data, norm=0.01):
     """The sum that a step on all of `data` releases, in units of the norm."""
     torch.manual_seed(0)
     made = make()
-    learner = private(cases.phalanx.Task(**vars(made) | {"train": data}), privacy={"max_grad_norm": norm}, **WHOLE)
+    learner = private(replace(made, train=data), privacy={"max_grad_norm": norm}, **WHOLE)
     learner.backward(learner.next_batch())
     trained = [each for each in learner.objective.parameters() if each.requires_grad]
     return torch.cat([each.grad.flatten() for each in trained]) * len(data) / norm
@@ -192,3 +193,17 @@ def test_rules_and_fill_in_are_shown_nothing_of_the_rows():
         return torch.cat([sample.features().flatten(), sample.targets, learner.task.train[0][0]])
 
     assert shown(points(1)).equal(shown(points(2)))
+
+
+def test_a_token_beyond_the_vocabulary_does_not_reach_another_rows_gradient(no_noise):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.gain = nn.Embedding(4, 2), nn.Parameter(torch.ones(2))
+
+        def forward(self, tokens):
+            return self.table(tokens) * self.gain
+
+    tokens, labels = torch.tensor([5, 0, 1, 2]), torch.tensor([0, 1, 0, 1])
+    sums = [clipped_sum(lambda: task(Scaled()), TensorDataset(tokens[first:], labels[first:])) for first in (0, 1)]
+    assert float(sums[0].dist(sums[1])) < 1e-3

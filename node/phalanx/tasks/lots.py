@@ -23,7 +23,7 @@ def draw(rows: Iterable[tuple[str, ...]], seed: int) -> NDArray[np.float64]:
         content = hashlib.sha256(repr((seed, row)).encode()).digest()
         copies[content] += 1
         digests += hashlib.sha256(content + copies[content].to_bytes(8)).digest()[:8]
-    return np.frombuffer(digests, "<u4").reshape(-1, 2) / 2**32
+    return np.frombuffer(digests, "<u4").reshape(-1, 2).astype(np.float64) / 2**32
 
 
 def nodes(labels: Rows, classes: int, lots: NDArray[np.float64], count: int, run: Run) -> Rows:

@@ -100,7 +100,7 @@ class AgentFactory:
                 each.model.clone(),
                 each.gradients[peer].clone(),
                 each.counts[peer],
-                each.first_round == 0,
+                each.first_round == 0 and not run.privacy,  # Clipping hides a gradient's length.
                 each.own_length,
             )
             for each in self.memory.about(peer)

@@ -98,7 +98,7 @@ class Private(Learner):
         (total, totals), start = clipping.zeros(self._trained), self.x.clone()
         chosen = randomness.poisson_sample(self.rows, self.plan.rate)
         tally = self.clipper.add(self._data, chosen, self.mechanism.norm, totals)
-        self.mechanism.release(total, tally.clipped, tally.whole)
+        self.mechanism.release(total, len(chosen), tally.clipped)
         # How many forward passes there were depends on the sample, so none of them may leave a mark.
         self.x.copy_(start)
         self.flat.refresh()
@@ -112,7 +112,7 @@ class Private(Learner):
         if tally.fault and not self._warned:
             self._warned = True
             log.warning("a training row is left out whenever it is drawn, as is any like it: %s", tally.fault)
-        return torch.tensor(tally.loss / max(1, tally.clipped + tally.whole), dtype=torch.float64)
+        return torch.tensor(tally.loss / max(1, tally.used), dtype=torch.float64)
 
     def sample(self, rows: int) -> Batch:
         """Noise in the shape of the data. An agent built on real rows would spend privacy that nobody counts."""
@@ -146,7 +146,7 @@ class Private(Learner):
     def _require_a_usable_row(self) -> None:
         """Steps pass over bad rows, so data that is bad throughout would be trained on as pure noise."""
         fault, totals = None, clipping.zeros(self._trained)[1]
-        for row in torch.arange(0, self.rows, math.ceil(self.rows / ROWS_TO_TRY)).split(1):
+        for row in torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[:ROWS_TO_TRY].split(1):
             if not (fault := self.clipper.add(self._data, row, 1.0, totals).fault):
                 return
         raise PhalanxError(f"none of the training rows that were tried can be used: {fault}")

@@ -15,11 +15,11 @@ from phalanx.learning.privacy.per_row import RowGradients, Way
 class Tally:
     """What became of the rows. None of it may leave the site as it is."""
 
+    used: int = 0
     clipped: int = 0
-    whole: int = 0
     loss: float = 0.0
-    """Summed over the clipped and the whole."""
-    fault: str | None = None
+    """Summed over the rows that were used."""
+    fault: Exception | None = None
     """Why a row was left out, if one was."""
 
 
@@ -49,7 +49,7 @@ class Clipper:
                 if len(piece) > 1:
                     pending += piece.split(1)
                 else:
-                    tally.fault = f"{type(error).__name__}: {error}"
+                    tally.fault = error
             else:
                 accumulate(gradients, norm, totals, tally)
         return tally
@@ -68,7 +68,7 @@ def accumulate(gradients: RowGradients, norm: float, totals: Sequence[Tensor], t
     lengths = torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms else torch.zeros_like(losses)
     if not math.isfinite(lengths.sum() + (loss := float(losses.sum()))):
         sound = lengths.isfinite() & losses.isfinite()
-        tally.fault = "its loss or gradient is not finite"
+        tally.fault = ValueError("its loss or gradient is not finite")
         if not sound.any():
             return
         parts = [None if part is None else type(part)(*(each[sound] for each in part)) for part in parts]
@@ -77,7 +77,6 @@ def accumulate(gradients: RowGradients, norm: float, totals: Sequence[Tensor], t
     for part, total in zip(parts, totals, strict=True):
         if part is not None:
             part.add_to(total, weights)
-    clipped = int((lengths > norm).sum())
-    tally.clipped += clipped
-    tally.whole += len(lengths) - clipped
+    tally.used += len(lengths)
+    tally.clipped += int((lengths > norm).sum())
     tally.loss += loss

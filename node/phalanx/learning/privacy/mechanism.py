@@ -36,12 +36,12 @@ class Mechanism:
             self._most = max(self._most, FIRST_NORM)  # Whoever states the noise has asked for that much of it.
         self.norm = privacy.max_grad_norm or min(FIRST_NORM, self._most)
 
-    def release(self, total: Tensor, clipped: int, whole: int) -> None:
-        """Turn `total`, a sum of gradients of which `clipped` were cut to `norm`, into their noisy mean."""
+    def release(self, total: Tensor, rows: int, clipped: int) -> None:
+        """Turn `total`, a sum over `rows` rows of which `clipped` were cut to `norm`, into their noisy mean."""
         randomness.add_noise(total, self._gradient_noise * self.norm)
         total.div_(self.batch)
         if self.adapts:
             # Each row adds a half or takes a half away.
-            count = (clipped - whole) / 2 + secrets.SystemRandom().normalvariate(0, self._count_noise)
+            count = clipped - rows / 2 + secrets.SystemRandom().normalvariate(0, self._count_noise)
             excess = 0.5 + count / self.batch - self._to_clip
             self.norm = min(self._most, max(LEAST_NORM, self.norm * math.exp(self._pace * excess)))

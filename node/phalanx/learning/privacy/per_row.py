@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,8 @@ class Dense(NamedTuple):
     values: Tensor
 
     def norms(self) -> Tensor:
-        return torch.linalg.vector_norm(self.values.reshape(len(self.values), -1), dim=1)
+        norms: Tensor = torch.linalg.vector_norm(self.values.reshape(len(self.values), -1), dim=1)
+        return norms
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.view(-1).addmv_(self.values.reshape(len(weights), -1).T, weights)
@@ -64,6 +65,7 @@ class PerRow:
         self.paths, trained = [paths[each] for each in parameters], set(parameters)
         known = [each for each in objective.modules() if isinstance(each, nn.Linear) or type(each) in self._samplers]
         self._layers = [each for each in known if trained.intersection(each.parameters(recurse=False))]
+        self._tables = [each for each in known if isinstance(each, nn.Embedding)]
         self._loose = trained.difference(own for each in known for own in each.parameters(recurse=False))
 
     def alone(self, row: Batch) -> RowGradients:
@@ -102,7 +104,10 @@ class PerRow:
         rows, rebuild = self._rows(self.objective.fit(batch))
         pairs = zip(self.paths, self.parameters, strict=True)
         copies = {path: each.expand(len(rows[0]), *each.shape) for path, each in pairs}
-        losses = _vmap(loss_of, copies, *rows).view(len(rows[0]))
+        with ExitStack() as hooks:
+            for table in self._tables:
+                hooks.enter_context(table.register_forward_pre_hook(_check_indices))
+            losses = _vmap(loss_of, copies, *rows).view(len(rows[0]))
         gradients = torch.autograd.grad(losses.sum(), list(copies.values()), allow_unused=True)
         parts = [None if each is None else Dense(each.float().contiguous()) for each in gradients]
         return RowGradients(losses.detach(), parts)
@@ -179,6 +184,11 @@ class PerRow:
             once = inputs.shape[1] == 1
             parts.append((layer.weight, Outer(backprops[:, 0], inputs[:, 0]) if once else Dense(backprops.mT @ inputs)))
         return parts if layer.bias is None else [*parts, (layer.bias, Dense(backprops.sum(dim=1)))]
+
+
+def _check_indices(table: nn.Embedding, inputs: tuple[Tensor, ...]) -> None:
+    """`vmap` joins the rows' copies of a table, so an index beyond one row's would reach into the next row's."""
+    nn.functional.embedding(inputs[0], torch.zeros(table.num_embeddings, 1, device=inputs[0].device))
 
 
 def _vmap(function: Callable[..., Any], *stacks: Any) -> Any:

@@ -91,9 +91,11 @@ class _Trial:
         faults += map(self._fault, rows[1:])
         self._rows = [row for row, fault in zip(rows, faults, strict=True) if not fault]
         if len(self._rows) < 2:
+            if isinstance(fault := next(filter(None, faults)), PhalanxError):
+                raise fault
             raise PhalanxError(
                 "[privacy] takes each row's loss by itself, and that failed on a batch of one made-up row "
-                f"({next(filter(None, faults))}); the model and the loss must accept a single row, "
+                f"({fault!r}); the model and the loss must accept a single row, "
                 "so write squeeze(-1) for squeeze(), and compare no row with another"
             )
         self._extreme = synthetic.row(len(SPREADS), EXTREME)
@@ -163,7 +165,7 @@ class _Trial:
             accumulate(self._run(self._per_row.alone, [row]), norm, totals, Tally())
         return total
 
-    def _fault(self, row: Any) -> str | None:
+    def _fault(self, row: Any) -> Exception | None:
         clipper = Clipper(self._per_row.alone, None, 1, self._device)
         return clipper.add([row], torch.arange(1), 1.0, zeros(self._per_row.parameters)[1]).fault
 

@@ -33,6 +33,7 @@ class SyntheticRows(Dataset[Any]):
         def fill(form: Any) -> Any:
             if not isinstance(form, Tensor):
                 return form
+            values: Any
             if form.is_floating_point() or form.is_complex():
                 values = rng.normal(0, spread, form.shape) if spread else rng.random(form.shape)
             elif spread or not form.ndim:
