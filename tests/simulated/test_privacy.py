@@ -155,11 +155,11 @@ def test_the_same_audit_catches_the_noise_being_off():
 
 def test_fill_in_reads_clipped_and_noisy_steps():
     def accuracy(method):
-        text = "rounds = 150\nnetwork.nodes = 3\nprivacy.epsilon = 3\n" + fault("kill", 8, node="node-1")
+        text = "rounds = 150\nnetwork.nodes = 5\nprivacy.epsilon = 3\n" + fault("kill", 8, node="node-1")
         summary = simulated(text, task={"name": f"{__file__}:corner"}, fill_in={"method": method})
         return summary["accuracy"]["mean"]
 
-    assert accuracy("prototype") > 0.9 > 0.75 > accuracy("drop")
+    assert accuracy("prototype") > 0.9 > 0.85 > accuracy("drop")
 
 
 def corner(node):
@@ -167,6 +167,6 @@ def corner(node):
 
     def data(labels):
         inputs = torch.randn(len(labels), 30, generator=torch.Generator().manual_seed(node.index)) / 2
-        return TensorDataset(inputs + (torch.arange(30) % 3 == labels[:, None]) + 0.5, labels)
+        return TensorDataset(inputs + (torch.arange(30) % 5 == labels[:, None]) + 0.5, labels)
 
-    return Task(torch.nn.Linear(30, 3), data(torch.full((3000,), node.index)), data(torch.arange(300) % 3))
+    return Task(torch.nn.Linear(30, 5), data(torch.full((3000,), node.index)), data(torch.arange(300) % 5))

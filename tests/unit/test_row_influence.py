@@ -39,15 +39,16 @@ def with_row(data, inputs, label):
 
 
 @pytest.mark.parametrize("name", cases.ACCEPTED)
-def test_one_more_row_moves_the_clipped_sum_by_at_most_the_norm(name, no_noise):
-    rest = TensorDataset(points().tensors[0][:24], torch.zeros(24, dtype=torch.long))
-    without = clipped_sum(cases.ACCEPTED[name], rest)
+@pytest.mark.parametrize("norm", [0.01, 2.0])  # Clipping every row would hide a coupling that only rescales them.
+def test_one_more_row_moves_the_clipped_sum_by_at_most_the_norm(name, norm, no_noise):
+    make, rest = cases.ACCEPTED[name], TensorDataset(points().tensors[0][:24], torch.zeros(24, dtype=torch.long))
+    without = clipped_sum(make, rest, norm)
     moves = [
-        float(clipped_sum(cases.ACCEPTED[name], with_row(rest, torch.full((8,), size), label)).dist(without))
+        float(clipped_sum(make, with_row(rest, torch.full((8,), size), label), norm).dist(without))
         for size in (0.5, 500.0)
         for label in (0, 1)
     ]
-    assert max(moves) == pytest.approx(1, abs=1e-3)
+    assert 0.1 < max(moves) < 1.001
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -38,8 +38,8 @@ class Clipper:
         the neighbours would see whenever it was drawn.
         """
         tally = Tally()
-        pieces = rows.tensor_split(math.ceil(len(rows) / self.rows_at_once)) if len(rows) else ()
-        pending = list(pieces if self.together or not pieces else rows.split(1))
+        pieces = math.ceil(len(rows) / self.rows_at_once) if self.together else len(rows)
+        pending = list(rows.tensor_split(pieces)) if pieces else []
         while pending:
             piece = pending.pop()
             way = self.together if self.together and len(piece) > 1 else self.alone
