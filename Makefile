@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--python_out=$(1) --mypy_out=quiet:$(1) phalanx/v1/peer.proto
 
-.PHONY: install demo test test-hosts lint reference stubs
+.PHONY: install demo test test-hosts test-oldest lint reference stubs
 
 install: .venv/installed
 
@@ -22,6 +22,14 @@ test: install
 
 test-hosts: install  # Needs root, for network namespaces.
 	$(BIN)/pytest -o addopts=--import-mode=importlib -s tests/hosts
+
+# Every lower bound in pyproject.toml, as an exact version. On Linux that torch comes with 5 GB of CUDA libraries.
+OLDEST ?= .venv-oldest
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(OLDEST)/oldest.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/oldest.txt --editable '.[dev]'
+	$(OLDEST)/bin/pytest $(TESTS)
 
 lint: install
 	$(BIN)/ruff check

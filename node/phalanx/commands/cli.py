@@ -153,11 +153,18 @@ def export(
     source: Source,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("model.safetensors"),
     node: Annotated[str | None, typer.Option(help="Whose model to take from a cluster. Default: the first.")] = None,
+    trained: Annotated[bool, typer.Option("--trained", help="Leave out the frozen parameters.")] = False,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write a peft model's adapter there, and no model.")
+    ] = None,
 ) -> None:
     """Write a run's model, with its hash and where it came from."""
     from phalanx.commands import models
 
-    print(f"{models.export(source, node, out)}  {out}")
+    if adapter:
+        print(*models.export_adapter(source, node, adapter), sep="  ")
+    else:
+        print(models.export(source, node, out, trained), out, sep="  ")
 
 
 @app.command()

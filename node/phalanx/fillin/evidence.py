@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from phalanx.learning.accuracy import Witness
 from phalanx.learning.batches import Batch
 from phalanx.learning.learner import Learner
 
@@ -59,8 +60,10 @@ class Evidence:
         """None for regression."""
         if self.targets.is_floating_point():
             return None
-        with torch.no_grad():
-            return max(2, self.outputs(self.learner.x, self.inputs[:2])[0].numel())
+        # Where the loss has a head of its own, the model's outputs are not one to a class.
+        with torch.no_grad(), Witness() as witness:
+            outputs = self.outputs(self.learner.x, self.inputs[:2])
+        return max(2, (witness.calls[0].scores if witness.calls else outputs)[0].numel())
 
     def batch(self, inputs: Tensor, targets: Tensor) -> Batch:
         """A batch in the form that the model takes."""

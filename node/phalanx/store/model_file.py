@@ -14,7 +14,7 @@ from phalanx.learning import packing
 from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
 from phalanx.learning.parts import label, uncompiled
-from phalanx.store import checkpoint
+from phalanx.store import adapter, checkpoint
 
 
 def write(path: Path, learner: Learner, origin: Mapping[str, str]) -> None:
@@ -23,10 +23,12 @@ def write(path: Path, learner: Learner, origin: Mapping[str, str]) -> None:
     model = {uncompiled(name): each for name, each in learner.task.model.state_dict().items()}
     if local := [*map(label, (*parts.local, *parts.local_buffers))]:
         about["local"] = json.dumps(local)
-    if frozen := [
-        label(path) for path in (*parts.frozen, *(learner.flat.paths[each] for each in learner.flat.dormant))
-    ]:
-        about["frozen"] = json.dumps(sorted(frozen))
+    still = {*parts.frozen.values(), *(learner.flat.parameters[index] for index in learner.flat.dormant)}
+    named = learner.task.model.named_parameters(remove_duplicate=False)
+    if frozen := [uncompiled(name) for name, each in named if each in still]:
+        about["frozen"] = json.dumps(frozen)
+    if description := adapter.describe(learner.task.model, model):
+        about["adapter"] = description
     for owner in {name.partition(".")[0] for name in parts.shared | parts.local} - {"model"}:
         _write(path.with_stem(owner), learner.objective.get_submodule(owner).state_dict(), origin)
     _write(path, model, about)
