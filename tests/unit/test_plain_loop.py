@@ -127,14 +127,16 @@ def compose(seed, layers, optimizer, form, head, local, unfreezes):
         optimizer=OPTIMIZERS[optimizer] and OPTIMIZERS[optimizer](model),
         schedule=schedule,
         local=[str(len(model) - 1)] if local else [],
+        # Undeclared, they would join the optimiser as one more group with its default settings.
+        unfreezes=["*"] if optimizer == "groups" else None,
     )
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     st.integers(0, 1000),
-    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=4),
+    st.lists(st.sampled_from(list(LAYERS)), min_size=2, max_size=5),
     st.sampled_from(list(OPTIMIZERS)),
     st.sampled_from(list(FORMS)),
     st.booleans(),

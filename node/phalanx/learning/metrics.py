@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from phalanx.learning.batches import map_tensors
 
@@ -130,7 +129,7 @@ def _one_to_a_row(part: Sequence[Any], rows: int) -> bool:
 
 
 def _fields(part: Sequence[Any], rows: int) -> bool:
-    return all(isinstance(leaf, Tensor) and leaf.shape[:1] in ((rows,), ()) for leaf in tree_leaves(part))
+    return all(isinstance(each, Tensor) and each.shape[:1] == (rows,) for each in part)
 
 
 def _concatenate(parts: Sequence[Tensor], padding: int | None) -> Tensor:

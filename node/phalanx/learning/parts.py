@@ -64,10 +64,11 @@ def divide(objective: nn.Module, local: Sequence[str], unfreezes: Sequence[str] 
     )
 
 
-def trainable(objective: nn.Module) -> list[nn.Parameter]:
-    return [
-        each for path, each in objective.named_parameters() if _counts(objective, path, each) and each.requires_grad
-    ]
+def trainable(objective: nn.Module, unfreezes: Sequence[str] | None) -> list[nn.Parameter]:
+    """What a task's optimiser is made from."""
+    later = _named(objective, "unfreezes", unfreezes or ())
+    parameters = (each for path, each in objective.named_parameters() if _counts(objective, path, each))
+    return [each for each in parameters if each.requires_grad or id(each) in later]
 
 
 def _counts(objective: nn.Module, path: str, parameter: nn.Parameter) -> bool:

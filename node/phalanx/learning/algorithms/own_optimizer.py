@@ -31,7 +31,7 @@ class OwnOptimizer(InPlace):
     def settle(self) -> None:
         super().settle()
         assert self.task.optimizer
-        self.optimizer = self.task.optimizer(parts.trainable(self.objective))
+        self.optimizer = self.task.optimizer(parts.trainable(self.objective, self.task.unfreezes))
         if not isinstance(self.optimizer, Optimizer):
             raise PhalanxError(f"Task.optimizer must return one optimiser, not {type(self.optimizer).__name__}")
         known = set(self.objective.parameters())
