@@ -231,6 +231,50 @@ def keeps_things(site):
     return task(Keeper(), site)
 
 
+class MeanTeacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(6, 2), nn.Linear(6, 2).requires_grad_(False)
+
+    def forward(self, inputs):
+        if self.training:
+            for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                teacher.data.lerp_(student.data, 0.2)
+        return self.student(inputs) + self.teacher(inputs)
+
+
+@habit()
+def averaged_teacher(site):
+    return task(MeanTeacher(), site)
+
+
+@habit()
+def shared_averaged_teacher(site):
+    return task(MeanTeacher(), site, unfreezes=["teacher"])
+
+
+class Observed(nn.Linear):
+    """Like a quantisation observer, it shapes and fills its buffers when it first sees data."""
+
+    def __init__(self):
+        super().__init__(6, 2)
+        self.register_buffer("scale", torch.ones(1))
+        self.register_buffer("least", torch.tensor(torch.inf))
+
+    def forward(self, inputs):
+        self.scale, self.least = self.weight.detach().abs().amax(1), self.least.minimum(inputs.min())
+        return super().forward(inputs)
+
+    def _load_from_state_dict(self, state, *rest):
+        self.scale.resize_as_(state["scale"])
+        super()._load_from_state_dict(state, *rest)
+
+
+@habit()
+def buffers_that_take_shape(site):
+    return task(Observed(), site)
+
+
 @habit()
 def splits_first(site):
     train, _ = random_split(TensorDataset(*points(site, 200 + 40 * site)), [0.8, 0.2])

@@ -41,7 +41,9 @@ FAULTS = {
     ),
     "evaluation failed.*KeyError.*metrics": lambda: task(mlp(), 0, metrics={"bad": lambda *_: {}["missing"]}),
     "saving and loading failed.*wrong version": lambda: task(Unloadable(6, 2), 0),
-    "cannot tell which of a, b the model takes.*step": lambda: task(mlp(), 0, loader(lambda x, y: {"a": x, "b": x, "label": y})),
+    "cannot tell which of a, b the model takes.*step": lambda: task(
+        mlp(), 0, loader(lambda x, y: {"a": x, "b": x, "label": y})
+    ),
     "no labels.*set `loss`": lambda: task(mlp(), 0, lambda x, _: TensorDataset(x)),
     "must return a loss": lambda: task(mlp(), 0, step=lambda model, batch: {"loss": model(batch[0]).sum()}),
 }

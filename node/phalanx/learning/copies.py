@@ -1,7 +1,6 @@
 """Copying a user's task, for a virtual agent."""
 
 import copy
-import glob
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -20,16 +19,23 @@ Memo = dict[int, Any]
 
 def of_task(host: Learner) -> Task:
     """A task whose training changes nothing of the host's. It shares the frozen parameters, which may be most."""
-    task, parts = host.task, host.flat.parts
-    exchanged = {id(each) for each in parts.shared.values()}
-    memo: Memo = {id(each): each for each in host.objective.parameters() if not each.requires_grad}
-    memo = {key: each for key, each in memo.items() if key not in exchanged}
+    task, flat = host.task, host.flat
+    fixed = {each for each in host.objective.parameters() if not each.requires_grad} - set(flat.parameters)
+    fixed -= {each for path, each in flat.parts.frozen.items() if flat.has_changed(path, each)}
+    memo: Memo = {id(each): each for each in fixed}
+    # Whatever has been frozen, filled in or resized since the start, the copy must be laid out as the host is.
+    unfreezes = [label(path) for path, each in flat.parts.shared.items() if not each.requires_grad]
+    local = list(task.local)
+    for path, buffer in host.objective.named_buffers():
+        if path in flat.buffers:
+            memo[id(buffer)] = flat.vector[flat.buffers[path]].view(flat.shapes[path]).to(buffer, copy=True)
+        else:
+            local.append(label(path))
     model, loss, step = (_copy(part, memo) for part in (task.model, task.loss, task.step))
     make = task.optimizer
     optimizer = make and (lambda parameters: _optimizer(make(parameters), parameters, memo))
-    # Whatever has been frozen since the start, the agent's vector must be laid out as the host's.
-    unfreezes = [glob.escape(label(path)) for path, each in parts.shared.items() if not each.requires_grad]
-    return replace(task, model=model, loss=loss, step=step, optimizer=optimizer, unfreezes=unfreezes, test=None)
+    copied = replace(task, model=model, loss=loss, step=step, optimizer=optimizer)
+    return replace(copied, test=None, local=local, unfreezes=unfreezes)
 
 
 def _copy(value: Any, memo: Memo) -> Any:

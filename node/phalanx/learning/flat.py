@@ -37,7 +37,9 @@ class FlatModel:
         for path, buffer in parts.buffers.items():
             self.buffers[path] = slice(start, start := start + buffer.numel())
         self.dormant = {index for index, each in enumerate(self.parameters) if not each.requires_grad}
-        """The parameters that have been frozen so far. Nothing that arrives may move them."""
+        """The parameters that have been frozen and unchanged so far. Nothing that arrives may move them."""
+        still = {path: each for path, each in (parts.shared | parts.frozen).items() if not each.requires_grad}
+        self._glimpses = {path: _glimpse(each).clone() for path, each in still.items()}
         self._addresses: dict[int, int] = {}
         self._copied: list[int] = []
         self._halves: dict[int, Tensor] = {}
@@ -91,12 +93,16 @@ class FlatModel:
                 raise PhalanxError(f"{label(self.paths[index])} has changed its shape, so it must be named in `local`")
             # A half-precision value that has not changed must not cost the vector its finer one.
             view.copy_(view.where(view.to(values.dtype) == values, values) if values.dtype in HALF else values)
-            if parameter.requires_grad:
+            if index in self.dormant and (parameter.requires_grad or self.has_changed(self.paths[index], parameter)):
                 self.dormant.discard(index)
         for path, parameter in self.parts.frozen.items():
             if parameter.requires_grad:
                 name = label(path)
                 raise PhalanxError(f"{name} was frozen at the start and is trained now; name it in `unfreezes`")
+
+    def has_changed(self, path: str, frozen: Tensor) -> bool:
+        """Whether the user's code moves a frozen parameter by itself, as it does an averaged teacher."""
+        return not _glimpse(frozen).equal(self._glimpses[path])
 
     def follow_replacements(self) -> None:
         """Find the parameters by name again, since a user's loop may have put new objects in their place."""
@@ -192,6 +198,12 @@ def like(values: Tensor, parameter: Tensor) -> Tensor:
         indices = parameter.detach().coalesce().indices()
         return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=True, check_invariants=False)
     return values
+
+
+def _glimpse(tensor: Tensor) -> Tensor:
+    """A few values from all over a tensor, since frozen ones may be too large to copy or to compare whole."""
+    values = real(tensor.detach()).reshape(-1)
+    return values[:: len(values) // 64 + 1]
 
 
 def _pool_gradients(twins: Sequence[Tensor]) -> None:

@@ -38,6 +38,8 @@ class LocalState:
     def state(self) -> dict[str, Any]:
         entries: dict[str, Any] = {f"buffer/{label(path)}": each for path, each in self._buffers().items()}
         entries |= {f"local/{label(path)}": each for path, each in self._flat.parts.local.items()}
+        moved = {path: each for path, each in self._flat.parts.frozen.items() if self._flat.has_changed(path, each)}
+        entries |= {f"local/{label(path)}": each for path, each in moved.items()}
         entries |= {f"local momentum/{label(path)}": each for path, each in self._momenta.items()}
         return entries | {name: module.get_extra_state() for name, module in self._keepers().items()}
 
@@ -46,7 +48,7 @@ class LocalState:
         for path, buffer in self._buffers().items():
             if (saved := entries.get(f"buffer/{label(path)}")) is not None:
                 buffer.data = saved.to(buffer)  # An observer's or a cache's shape may have changed.
-        for path, parameter in self._flat.parts.local.items():
+        for path, parameter in (self._flat.parts.local | self._flat.parts.frozen).items():
             saved = entries.get(f"local/{label(path)}")
             if saved is not None and saved.shape == parameter.shape:
                 parameter.copy_(saved)

@@ -95,7 +95,10 @@ def _named(objective: nn.Module, key: str, patterns: Iterable[str]) -> set[int]:
     every = *objective.named_parameters(remove_duplicate=False), *objective.named_buffers(remove_duplicate=False)
     tensors, found = {label(path): each for path, each in every}, set()
     for pattern in patterns:
-        matches = {id(each) for name, each in tensors.items() if fnmatchcase(f"{name}.", f"{pattern}.*")}
+        names = (
+            [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(f"{name}.", f"{pattern}.*")]
+        )
+        matches = {id(tensors[name]) for name in names}
         if not matches:
             raise PhalanxError(
                 f"`{key}` names {pattern!r}, which the model lacks; is it {nearest(pattern, tensors)!r}?"

@@ -23,7 +23,8 @@ def write(path: Path, learner: Learner, origin: Mapping[str, str]) -> None:
     model = {uncompiled(name): each for name, each in learner.task.model.state_dict().items()}
     if local := [*map(label, (*parts.local, *parts.local_buffers))]:
         about["local"] = json.dumps(local)
-    still = {*parts.frozen.values(), *(learner.flat.parameters[index] for index in learner.flat.dormant)}
+    unmoved = (each for path, each in parts.frozen.items() if not learner.flat.has_changed(path, each))
+    still = {*unmoved, *(learner.flat.parameters[index] for index in learner.flat.dormant)}
     named = learner.task.model.named_parameters(remove_duplicate=False)
     if frozen := [uncompiled(name) for name, each in named if each in still]:
         about["frozen"] = json.dumps(frozen)
