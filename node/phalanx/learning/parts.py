@@ -64,10 +64,11 @@ def divide(objective: nn.Module, local: Sequence[str], unfreezes: Sequence[str] 
     )
 
 
-def trainable(objective: nn.Module) -> list[nn.Parameter]:
-    return [
-        each for path, each in objective.named_parameters() if _counts(objective, path, each) and each.requires_grad
-    ]
+def trainable(objective: nn.Module, unfreezes: Sequence[str] | None) -> list[nn.Parameter]:
+    """What a task's optimiser is made from."""
+    later = _named(objective, "unfreezes", unfreezes or ())
+    parameters = (each for path, each in objective.named_parameters() if _counts(objective, path, each))
+    return [each for each in parameters if each.requires_grad or id(each) in later]
 
 
 def _counts(objective: nn.Module, path: str, parameter: nn.Parameter) -> bool:
@@ -94,7 +95,10 @@ def _named(objective: nn.Module, key: str, patterns: Iterable[str]) -> set[int]:
     every = *objective.named_parameters(remove_duplicate=False), *objective.named_buffers(remove_duplicate=False)
     tensors, found = {label(path): each for path, each in every}, set()
     for pattern in patterns:
-        matches = {id(each) for name, each in tensors.items() if fnmatchcase(f"{name}.", f"{pattern}.*")}
+        names = (
+            [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(f"{name}.", f"{pattern}.*")]
+        )
+        matches = {id(tensors[name]) for name in names}
         if not matches:
             raise PhalanxError(
                 f"`{key}` names {pattern!r}, which the model lacks; is it {nearest(pattern, tensors)!r}?"
