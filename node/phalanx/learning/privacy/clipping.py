@@ -66,7 +66,7 @@ def accumulate(gradients: RowGradients, norm: float, totals: Sequence[Tensor], t
     losses, parts = gradients
     norms = [part.norms() for part in parts if part is not None]
     lengths = torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms else torch.zeros_like(losses)
-    if not math.isfinite(lengths.sum() + (loss := float(losses.sum()))):
+    if not math.isfinite(float(lengths.sum()) + (loss := float(losses.sum()))):
         sound = lengths.isfinite() & losses.isfinite()
         tally.fault = ValueError("its loss or gradient is not finite")
         if not sound.any():

@@ -15,9 +15,10 @@ from phalanx.learning.batches import Batch
 from phalanx.learning.objective import Objective, Outcome
 from phalanx.learning.privacy.class_weights import KeepClassWeights
 
+# Where `vmap` loops over an operation it asks for a report to PyTorch, which is nothing that a site need act on.
+warnings.filterwarnings("ignore", "There is a performance drop", UserWarning)
+
 Loss = Callable[[Any, Any], Tensor]
-Calls = list[tuple[Tensor, Tensor]]
-"""The input and the output of each call of a layer."""
 
 
 class Dense(NamedTuple):
@@ -83,14 +84,15 @@ class PerRow:
         If a `loss` is given, it is taken afterwards on the model's outputs, which is quicker.
         """
 
-        def forward(*tensors: Tensor) -> tuple[Tensor, Calls]:
+        def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
             row = rebuild(tensors)
             with self._watching(layers, tensors[0]) as calls:
-                return row.through(self.objective.model) if loss else self._loss(row), calls
+                result = row.through(self.objective.model) if loss else self._loss(row)
+            return result, *calls
 
         layers: list[nn.Module] = []
         rows, rebuild = self._rows(batch := self.objective.fit(batch))
-        results, calls = _vmap(forward, *rows)
+        results, *calls = _vmap(forward, *rows)
         losses = _losses(loss, results.squeeze(1), batch.targets, True) if loss else results.view(len(rows[0]))
         return self._from_layers(losses, layers, calls, mapped=True)
 
@@ -126,18 +128,21 @@ class PerRow:
         return self.objective.forward(row, KeepClassWeights()).loss
 
     @contextmanager
-    def _watching(self, layers: list[nn.Module], mapped: Tensor | None = None) -> Iterator[Calls]:
-        """Add each trained layer that is called to `layers`. Under `vmap`, `mapped` is any tensor of the row."""
+    def _watching(self, layers: list[nn.Module], mapped: Tensor | None = None) -> Iterator[list[Tensor]]:
+        """Add each trained layer that is called to `layers`, and its input and its output to the list that is given.
+
+        Under `vmap`, `mapped` is any tensor of the row.
+        """
         if self._loose:
             raise TypeError("a parameter belongs to no layer whose gradients can be told from its input")
-        calls: Calls = []
+        calls: list[Tensor] = []
 
         def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
             if mapped is not None:
                 # An output that is the same for all rows, as for positions, still has a gradient for each.
                 output = output + mapped.new_zeros((), dtype=output.dtype)
             layers.append(layer)
-            calls.append((inputs[0], output))
+            calls.extend((inputs[0], output))
             return output.clone()  # The next operation may be in place.
 
         hooks = [layer.register_forward_hook(note) for layer in self._layers]
@@ -147,11 +152,11 @@ class PerRow:
             for hook in hooks:
                 hook.remove()
 
-    def _from_layers(self, losses: Tensor, layers: list[nn.Module], calls: Calls, mapped: bool) -> RowGradients:
+    def _from_layers(self, losses: Tensor, layers: list[nn.Module], calls: list[Tensor], mapped: bool) -> RowGradients:
         """A layer's gradients for each row follow from its input and the gradient of its output."""
-        backprops = torch.autograd.grad(losses.sum(), [output for _, output in calls], materialize_grads=True)
+        backprops = torch.autograd.grad(losses.sum(), calls[1::2], materialize_grads=True)
         uses = defaultdict(list)
-        for layer, (inputs, _), each in zip(layers, calls, backprops, strict=True):
+        for layer, inputs, each in zip(layers, calls[::2], backprops, strict=True):
             if len(inputs) != len(losses):
                 raise ValueError(f"the first dimension of a {type(layer).__name__}'s input is not the rows")
             uses[layer].append((inputs.detach().squeeze(1), each.squeeze(1)) if mapped else (inputs.detach(), each))
@@ -175,14 +180,17 @@ class PerRow:
         if not isinstance(layer, nn.Linear):
             samples = [self._samplers[type(layer)](layer, [inputs], backprops) for inputs, backprops in uses]
             return [(parameter, Dense(values.float())) for each in samples for parameter, values in each.items()]
+        inputs, backprops = uses[0]
+        if len(uses) == 1 and inputs.ndim == 2:
+            weight, bias = Outer(backprops.float(), inputs.float()), Dense(backprops.float())
+            return [(layer.weight, weight)] if layer.bias is None else [(layer.weight, weight), (layer.bias, bias)]
         inputs, backprops = (
             _joined([each.float().reshape(len(each), -1, each.shape[-1]) for each in side])
             for side in zip(*uses, strict=True)
         )
         parts: list[tuple[Tensor, Dense | Outer]] = []
         if layer.weight.requires_grad:
-            once = inputs.shape[1] == 1
-            parts.append((layer.weight, Outer(backprops[:, 0], inputs[:, 0]) if once else Dense(backprops.mT @ inputs)))
+            parts.append((layer.weight, Dense(backprops.mT @ inputs)))
         return parts if layer.bias is None else [*parts, (layer.bias, Dense(backprops.sum(dim=1)))]
 
 
@@ -192,8 +200,7 @@ def _check_indices(table: nn.Embedding, inputs: tuple[Tensor, ...]) -> None:
 
 
 def _vmap(function: Callable[..., Any], *stacks: Any) -> Any:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That an operation is looped over.
-        return vmap(function, randomness="different")(*stacks)
+    return vmap(function, randomness="different")(*stacks)
 
 
 def _split(value: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
@@ -206,7 +213,7 @@ def _split(value: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]
         parts = iter(row)
         return tree_unflatten([None if leaf is None else next(parts) for leaf in leaves], form)
 
-    return [leaf[:, None] for leaf in leaves if leaf is not None], rebuild
+    return [leaf.unsqueeze(1) for leaf in leaves if leaf is not None], rebuild
 
 
 def _losses(loss: Loss, outputs: Any, targets: Any, mapped: bool) -> Tensor:

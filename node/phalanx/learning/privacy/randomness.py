@@ -28,7 +28,7 @@ def normal(count: int) -> Tensor:
     """Standard normal float64 values, by the Box-Muller transform. Their tails reach 9.4."""
     lengths, turns = torch.from_numpy(uniform(count + count % 2)).view(2, -1)
     lengths, angles = lengths.log_().mul_(-2).sqrt_(), turns.mul_(2 * math.pi)
-    return torch.stack([angles.cos(), angles.sin_()]).mul_(lengths).view(-1)[:count]
+    return torch.cat([angles.cos().mul_(lengths), angles.sin_().mul_(lengths)])[:count]
 
 
 def add_noise(vector: Tensor, deviation: float) -> None:
