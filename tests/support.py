@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from phalanx.daemon import site
@@ -88,15 +89,18 @@ class Sites:
             self.peers += f'address = "{self.addresses[name]}"\n' if name in self.addresses else ""
         self.path.write_text(text + self.peers)
         self.watchers = {}
-        self._children = []
+        self._children, self._nodes, self._workers = [], [], ThreadPoolExecutor(16)
 
     def node(self, name, *overrides, on_phase=None, path=None):
         here = site.load(path or self.path, name, overrides)
         self.watchers[name] = Watcher(on_phase)
-        return Node(here.run, here.identity, here.folder, self.watchers[name])
+        self._nodes.append(
+            Node(here.run, here.identity, here.folder, self.watchers[name], loop=asyncio.get_running_loop())
+        )
+        return self._nodes[-1]
 
     def start(self, node):
-        return asyncio.create_task(node.run(self.addresses.get(node.name)))
+        return asyncio.get_running_loop().run_in_executor(self._workers, node.run, self.addresses.get(node.name))
 
     async def train(self, *nodes):
         async with asyncio.timeout(90):
@@ -111,6 +115,9 @@ class Sites:
         return self.folder / "runs" / "run" / name
 
     def close(self):
+        for node in self._nodes:
+            node.stop()
+        self._workers.shutdown(wait=False)
         for child in self._children:
             child.kill()
             child.wait()

@@ -73,9 +73,8 @@ def check(
 
     from phalanx import aggregation
     from phalanx.commands import check
-    from phalanx.daemon import site
-    from phalanx.run import runfile, topology
-    from phalanx.transport import handshake
+    from phalanx.daemon import node, site
+    from phalanx.run import runfile
     from phalanx_cluster import attacks
     from phalanx_cluster.simulator import oracles
 
@@ -91,7 +90,7 @@ def check(
     here = site.load(run_file, name, overrides or [], key, data=data)
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name)
-    hello = handshake.hello(here.run, topology.build(here.run), here.identity, learner)
+    hello = node.hello(here.run, here.identity, learner)
     print(check.dry_step(learner, name))
     links = asyncio.run(check.links(here, hello))
     for member, (sound, words) in links.items():

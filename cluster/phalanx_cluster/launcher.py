@@ -10,12 +10,23 @@ from pathlib import Path
 import torch
 
 from phalanx import aggregation, tasks
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.store.results import Result
 from phalanx_cluster import attacks
-from phalanx_cluster.pipe_messages import Elapsed, Failed, GiveUp, Heal, Metrics, Order, Progress, Report, Struck
+from phalanx_cluster.pipe_messages import (
+    Elapsed,
+    Failed,
+    GiveUp,
+    Heal,
+    Metrics,
+    Order,
+    Overdue,
+    Progress,
+    Report,
+    Struck,
+)
 from phalanx_cluster.processes import LocalProcesses, Processes
 from phalanx_cluster.progress import Display
 from phalanx_cluster.record import Record, claim
@@ -101,6 +112,8 @@ class Launcher:
                     self.record.startup_seconds = time.monotonic() - self._began
             case Metrics(values):
                 self.record.add_metrics(name, values)
+            case Overdue(members):
+                self.display.waiting(name, members)
             case Event():
                 self.record.add_event(name, report)
                 self.display.event(name, report)

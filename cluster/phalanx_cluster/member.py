@@ -14,20 +14,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from phalanx.daemon import process
+from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
-from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.errors import PhalanxError
 from phalanx.learning.task import Task
-from phalanx.protocol.messages import Event
+from phalanx.protocol.core import Core
+from phalanx.protocol.work import Event
 from phalanx.run.config import Phase, Run
-from phalanx.store import lock
+from phalanx.training.feeds import Address, Feeds
+from phalanx.training.trainer import Trainer
 from phalanx.transport.identity import Identity
 from phalanx_cluster.attacks.liar import Liar
 from phalanx_cluster.faults import Injector
-from phalanx_cluster.pipe_messages import Failed, GiveUp, Heal, Metrics, Progress, Report
+from phalanx_cluster.pipe_messages import Failed, GiveUp, Heal, Metrics, Overdue, Progress, Report
 
 PROGRESS_SECONDS = 0.2
 PR_SET_PDEATHSIG = 1
@@ -38,7 +41,7 @@ class Reporter(Hooks):
 
     def __init__(self, run: Run, name: str, over: set[int], pipe: Connection) -> None:
         self._pipe = pipe
-        self._liar = Liar(run) if name not in run.honest else None
+        self._liar = Liar(run) if name not in run.honest else Hooks()
         self._lock = threading.Lock()
         self._injector = Injector(run.faults, name, over, self.report) if run.faults else None
         if self._injector and any(fault.kind == "partition" for fault in run.faults):
@@ -49,14 +52,14 @@ class Reporter(Hooks):
             self._pipe.send(report)
 
     def task(self, task: Task) -> Task:
-        return self._liar.task(task) if self._liar else task
+        return self._liar.task(task)
 
-    def outgoing(self, trainer: Trainer, round: int, frames: Frames) -> Frames:
-        return self._liar.outgoing(trainer, round, frames) if self._liar else frames
+    def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
+        return self._liar.outgoing(trainer, feeds, halves)
 
-    def attach(self, node: Node) -> None:
-        asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._obey, node)
-        self._progress(node)
+    def attach(self, communicator: Communicator) -> None:
+        asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._obey, communicator)
+        self._progress(communicator)
 
     def phase(self, round: int, phase: Phase) -> None:
         if self._injector:
@@ -68,12 +71,16 @@ class Reporter(Hooks):
     def metrics(self, values: dict[str, Any]) -> None:
         self.report(Metrics(values))
 
-    def _progress(self, node: Node) -> None:
-        rounds = node.exchange.rounds
-        self.report(Progress(node.round, rounds.started, not rounds.started or rounds.alone_since is not None))
-        asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, node)
+    def overdue(self, members: list[str]) -> None:
+        self.report(Overdue(members))
 
-    def _obey(self, node: Node) -> None:
+    def _progress(self, communicator: Communicator) -> None:
+        core = communicator.core
+        idle = not core.started or core.barrier.alone_since is not None
+        self.report(Progress(communicator.progress.round, core.started, idle))
+        asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, communicator)
+
+    def _obey(self, communicator: Communicator) -> None:
         try:
             order = self._pipe.recv()
         except (EOFError, OSError):
@@ -82,7 +89,7 @@ class Reporter(Hooks):
             case Heal(fault) if self._injector:
                 self._injector.heal(fault)
             case GiveUp():
-                node.exchange.rounds.lose_patience()
+                communicator.tell(Core.lose_patience)
 
 
 def die_with(launcher: int) -> None:
@@ -101,8 +108,7 @@ def main(run: Run, identity: Identity, folder: Path, over: set[int], pipe: Conne
     reporter = Reporter(run, identity.name, over, pipe)
     address = next(peer.address for peer in run.peers if peer.name == identity.name)
     try:
-        with lock.occupy(folder):
-            reporter.report(process.serve(Node(run, identity, folder, reporter), address, folder))
+        reporter.report(process.serve(lambda: Node(run, identity, folder, reporter), address))
     except PhalanxError as error:
         reporter.report(Failed(str(error)))
     except Exception:

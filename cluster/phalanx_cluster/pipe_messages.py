@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.store.results import Result
 
 
@@ -18,6 +18,13 @@ class Progress:
 @dataclass(frozen=True)
 class Metrics:
     values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Overdue:
+    """The node has been waiting for these members for some seconds."""
+
+    members: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,5 +57,5 @@ class GiveUp:
     """Nobody else is coming."""
 
 
-Report = Progress | Metrics | Event | Struck | Elapsed | Failed | Result
+Report = Progress | Metrics | Overdue | Event | Struck | Elapsed | Failed | Result
 Order = Heal | GiveUp

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.run.config import Fault
 from phalanx.store.telemetry import describe
 from phalanx_cluster import attacks
@@ -57,6 +57,11 @@ class Display:
         if node in self._record.run.honest and (said := (event.peer or node, event.kind)) not in self._said:
             self._said.add(said)
             self.say(f"{node}: {describe(event)}")
+
+    def waiting(self, node: str, members: list[str]) -> None:
+        if unsaid := [member for member in members if (member, "awaited") not in self._said]:
+            self._said.update((member, "awaited") for member in unsaid)
+            self.say(f"{node}: waiting for {', '.join(unsaid)}")
 
     def refresh(self) -> None:
         if self._live.is_started:

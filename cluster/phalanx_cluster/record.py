@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from phalanx.errors import PhalanxError
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.run import topology
 from phalanx.run.config import Fault, Run
 from phalanx.store import files

@@ -1,32 +1,29 @@
 """`phalanx.join`: a node inside a training loop of your own."""
 
 import asyncio
+import logging
 import os
-import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
-import uvloop
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
 from phalanx.daemon import site
-from phalanx.daemon.exchange import Stranded
 from phalanx.daemon.node import Node
-from phalanx.daemon.trainer import Frames
-from phalanx.daemon.worker import Worker
 from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms.own_loop import OwnLoop
 from phalanx.learning.task import Data, Task
-from phalanx.protocol.messages import Decision, Event, Goodbye
+from phalanx.protocol import horizon
+from phalanx.protocol.work import Event
+from phalanx.training.rehearsal import Rehearsal
 
-T = TypeVar("T")
+log = logging.getLogger("phalanx")
 Location = str | os.PathLike[str]
-ENDLESS = 2**47
 
 
 def join(
@@ -55,28 +52,29 @@ def join(
         raise PhalanxError("with join your loop takes the steps: remove [privacy], algorithm and compare_alone")
     data = TensorDataset(torch.empty(0), torch.empty(0)) if sample is None else sample
     task = Task(model, data, loss=loss or nn.functional.cross_entropy, optimizer=optimizer)
-    run = here.run.model_copy(update={"rounds": ENDLESS})
+    run = here.run
     if sample is None:
         run = run.model_copy(update={"fill_in": run.fill_in.model_copy(update={"memory_mb": 0.0})})
     learner = OwnLoop(task, run.training, (run.seed, run.members.index(name)))
-    return Peer(Node(run, here.identity, Path(out) if out else None, learner=learner), learner, here.listen)
+    node = Node(run, here.identity, Path(out) if out else None, learner=learner)
+    return Peer(node, learner, Rehearsal(model, None if sample is None else task), here.listen)
 
 
 class Peer:
-    """Entering waits for the other sites. Leaving runs the mixing-only rounds, so that all end with one model.
+    """Entering waits for the other sites. Leaving stays until they have finished too, so that all end with one model.
 
     Its links live on a thread of their own, so heartbeats flow however long your steps take.
     """
 
-    def __init__(self, node: Node, learner: OwnLoop, listen: str | None) -> None:
-        self._node, self._learner, self._listen = node, learner, listen
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._stranded = False
+    def __init__(self, node: Node, learner: OwnLoop, rehearsal: Rehearsal, listen: str | None) -> None:
+        self._node, self._learner, self._rehearsal, self._listen = node, learner, rehearsal, listen
+        self._entered = False
+        self._undone = 0
         learner.hand_back()
 
     @property
     def round(self) -> int:
-        return min(self._node.round, self._node.trainer.node.rounds)
+        return self._node.round if self._node.rounds is None else self._node.rounds
 
     @property
     def disagreement(self) -> float | None:
@@ -86,22 +84,17 @@ class Peer:
     def exchange(self) -> bool:
         """Send the model, wait for the neighbours', and mix them into it in place.
 
-        Returns False once no neighbour is left. Your step is then undone, so the model stays as it was last mixed.
+        Returns False once no neighbour is left, or this site has left. Your step is then undone, with a warning, so
+        the model stays as it was last mixed.
         """
-        if self._loop is None:
+        if not self._entered:
             raise PhalanxError("call exchange() inside the `with phalanx.join(...)` block")
-        if self._stranded:
-            self._learner.descend()
-        else:
-            try:
-                self._aside(self._node.mix, self._on_loop(self._trade(self._aside(self._node.step))))
-            except Stranded as reason:
-                self._stranded = True
-                self._node.record(Event(self._node.round, "stranded", None, str(reason)))
-            finally:
-                self._learner.hand_back()
-            return not self._stranded
-        self._learner.hand_back()
+        self._rehearsal.note_exchange()
+        if self._round():
+            return True
+        self._undone += 1
+        if self._undone == 1 and self._node.ending:
+            log.warning("%s, so each step is undone from here on: end your loop", self._node.ending.reason)
         return False
 
     async def exchange_async(self) -> bool:
@@ -109,26 +102,29 @@ class Peer:
         return await asyncio.to_thread(self.exchange)
 
     def __enter__(self) -> Self:
-        self._loop = _LOOP.get()
         try:
-            self._on_loop(self._open())
+            self._node.open(self._listen)
         except BaseException:
-            self._close(Goodbye.STOPPING)
+            self._node.abandon()
             raise
+        self._entered = True
+        if not horizon.obstacle(self._node.config, self._node.name):
+            self._rehearsal.watch()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
-        node, goodbye = self._node, Goodbye.STOPPING
+        node = self._node
+        self._rehearsal.close()
         try:
             if kind is None:
-                # A step since the last exchange goes into one more ordinary round.
-                node.trainer.node.rounds = node.round + self._learner.has_moved()
-                while not node.done and self.exchange():
-                    pass
-                goodbye = Goodbye.FINISHED
+                self._stay()
         finally:
-            self._close(goodbye)
-        node.conclude("finished" if kind is None else "stopped")
+            self._entered = False
+            if self._undone:
+                node.record(
+                    Event(node.round, "steps-undone", None, f"the loop's last {self._undone} steps were undone")
+                )
+            node.close()
 
     async def __aenter__(self) -> Self:
         return await asyncio.to_thread(self.__enter__)
@@ -136,45 +132,23 @@ class Peer:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await asyncio.to_thread(self.__exit__, kind, None, None)
 
-    async def _open(self) -> None:
-        self._worker = Worker()
-        await self._node.open(self._listen, self._worker)
-
-    async def _trade(self, frames: Frames) -> Decision:
-        return await self._node.trade(frames)
-
-    def _aside(self, work: Callable[..., T], *arguments: object) -> T:
-        """Do a round's work on the caller's thread, but never at the same time as the worker's chores."""
-        with self._worker.lock, torch.enable_grad():
-            return work(*arguments)
-
-    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        assert self._loop
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+    def _round(self) -> bool:
         try:
-            return future.result()
+            if not self._node.step:
+                self._learner.descend()
+                return False
+            with torch.enable_grad():
+                return self._node.exchange()
         finally:
-            future.cancel()
+            self._learner.hand_back()
 
-    def _close(self, goodbye: Goodbye) -> None:
-        self._on_loop(self._node.exchange.close(goodbye))
-        self._worker.close()
-        self._loop = None
-
-
-class _BackgroundLoop:
-    """One event loop for every peer of the process, never closed: gRPC keeps using a loop that it has seen."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def get(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                self._loop = uvloop.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="phalanx", daemon=True).start()
-            return self._loop
-
-
-_LOOP = _BackgroundLoop()
+    def _stay(self) -> None:
+        node = self._node
+        if self._learner.has_moved():
+            self.exchange()  # A step since the last exchange goes into one more ordinary round.
+        if node.step:
+            node.run_out_of_steps(self._rehearsal.obstacle())
+        while node.step:
+            if node.step.trains:
+                self._rehearsal.step()
+            self._round()

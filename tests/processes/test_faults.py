@@ -39,8 +39,8 @@ def test_on_a_ring_only_the_frozen_node_is_suspected(tmp_path):
     assert len(events(summary, "suspected")) == 2
 
 
-def test_a_slow_node_is_not_waited_for_and_its_classes_are_still_learned(tmp_path):
-    summary = cluster(tmp_path, DIGITS + fault("slow", 20, node="node-0", factor=10))
+def test_to_keep_the_pace_a_slow_node_is_not_waited_for_and_its_classes_are_still_learned(tmp_path):
+    summary = cluster(tmp_path, DIGITS + fault("slow", 20, node="node-0", factor=10), "--set", "network.wait=adaptive")
     assert "node-0" in observed(summary, "late") and not observed(summary, "suspected")
     assert states(summary) == ["finished"] * 6
     assert summary["nodes"]["node-3"]["recall"]["0"] > 0.8 and summary["accuracy"]["min"] > 0.9

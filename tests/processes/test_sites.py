@@ -32,7 +32,7 @@ async def test_check_gives_each_kind_of_failed_link_its_own_diagnosis(sites):
     tasks = list(map(run.start, nodes))
     done = await asyncio.to_thread(phalanx, "check", run.path, "--as", "me")
     for node in nodes:
-        node.exchange.stop()
+        node.stop()
     await asyncio.gather(*tasks)
     lines = dict(line.split(": ", 1) for line in done.stdout.splitlines())
     assert done.returncode == 1 and lines["fine"].startswith("ok")
@@ -102,7 +102,7 @@ async def test_replacing_a_key_and_swapping_a_site_lose_no_training(sites):
     tasks = {name: run.start(node) for name, node in nodes.items()}
 
     async def stop(name):
-        nodes[name].exchange.stop()
+        nodes[name].stop()
         return (await tasks.pop(name)).round
 
     await until(lambda: nodes["a"].round > 100)

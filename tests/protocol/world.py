@@ -1,129 +1,185 @@
-"""The real state machines on an imaginary network, in virtual time."""
+"""The real protocol on an imaginary network, in virtual time. Only the tensors are left out."""
 
 import heapq
 import itertools
 import random
-from collections import defaultdict
+import struct
+from collections import defaultdict, deque
+from typing import NamedTuple
 
-from phalanx.protocol import inbox
-from phalanx.protocol.messages import Frame
-from phalanx.protocol.rounds import Rounds
+from phalanx.protocol import wire
+from phalanx.protocol.core import Core, Setup
+from phalanx.protocol.messages import ChunkSizes, Frame
+from phalanx.protocol.work import Apply, Decision, Encode, Ending, Fork, Offer, Parcel, Step
 from phalanx.run import topology
 from phalanx.run.config import Run
+from phalanx.v1 import peer_pb2 as pb
 
-TICK, HEARTBEAT = 0.2, 0.4
+TICK = 0.2
+SYNTHESIS_SECONDS = 0.5
+VERSIONS = struct.Struct("<QQ")
+"""A payload begins with the version of the replica that it changes, and the version that results."""
+
+
+class Closed(NamedTuple):
+    time: float
+    round: int
+    mixed: dict
+    """The round of each sender's replica."""
+    virtual: dict
+    leaders: list
 
 
 class Actor:
-    """What the daemon does around `Rounds`, with sequence numbers in place of models."""
+    """A node: its Core, and a worker that carries out orders with version numbers in place of models."""
 
-    def __init__(self, world, name, resume_at):
-        self.world, self.name = world, name
-        self.rounds = Rounds(name, world.graph, world.run.network, world.now, resume_at)
-        self.round, self.sequence, self.frame_round = resume_at or 0, 0, 0
-        self.frozen_until, self.backlog = 0.0, []
-        self.sent, self.spoke, self.replicas = {}, {}, {}
-        self.closed = []
-        self.announced = None
+    def __init__(self, world, name, resume_at, rounds, steps, departed):
+        self.world, self.name, self.steps = world, name, steps
+        hello = pb.Hello(rounds=0 if steps else rounds, process=world.rng.getrandbits(64))
+        self.core = Core(
+            world.run, world.graph, Setup(name, hello, world.sizes, resume_at, departed=departed), world.now
+        )
+        self.round, self.step, self.ending = resume_at or 0, None, None
+        self.closed, self.trained, self.overdue, self.departed = [], [], [], departed
+        self.frozen_until, self.backlog = 0.0, deque()
+        self.orders, self.busy = deque(), False
+        self.feeds, self.forks, self.replicas, self.agents = {}, {}, {}, {}
         self.later(world.rng.uniform(0, TICK), self.tick)
 
     def later(self, delay, action, *arguments):
         self.world.at(self.world.now + delay, self.act, action, arguments)
 
-    def act(self, action, arguments):
-        if self.world.actors.get(self.name) is not self:
-            return
+    def act(self, action, arguments=()):
         self.backlog.append((action, arguments))
-        while self.backlog and self.world.now >= self.frozen_until:
-            action, arguments = self.backlog.pop(0)
+        while self.backlog and self.world.now >= self.frozen_until and self.world.actors.get(self.name) is self:
+            action, arguments = self.backlog.popleft()
             action(*arguments)
             self.settle()
 
+    # The event loop
+
     def tick(self):
-        self.rounds.tick(self.world.now)
-        for peer in self.sent:
-            if self.world.now - self.spoke[peer] >= HEARTBEAT:
-                self.tell(peer, "on_status", self.rounds.status())
+        self.core.tick(self.world.now)
         self.later(TICK, self.tick)
 
-    def tell(self, peer, method, message):
-        self.spoke[peer] = self.world.now
-        self.world.carry(self.name, peer, method, message)
-
-    def hear(self, peer, method, message):
-        if method == "resync":
-            self.sent[peer] = 0
-            self.push(peer)
-        else:
-            getattr(self.rounds, method)(peer, message, self.world.now)
-
-    def link(self, peer):
-        self.rounds.on_link(peer, self.world.now)
-        self.rounds.on_round_trip(peer, 2 * self.world.latency(self.name, peer))
-        self.sent[peer] = 0
-        self.tell(peer, "on_status", self.rounds.status())
-        self.push(peer)
+    def link(self, peer, hello):
+        self.core.on_link(peer, hello, self.world.now)
 
     def unlink(self, peer):
-        self.sent.pop(peer, None)
-        self.rounds.on_gone(peer, "the link closed", self.world.now)
+        self.core.on_closed(peer, "the link closed", self.world.now)
 
-    def push(self, peer):
-        if self.sequence > self.sent[peer]:
-            base = self.sent[peer] if self.sent[peer] == self.sequence - 1 else 0
-            label = self.world.labels.get(self.name, self.frame_round)
-            self.tell(peer, "on_frame", Frame(self.name, label, self.sequence, base, []))
-            self.sent[peer] = self.sequence
-
-    def step(self):
-        self.later(self.world.step_seconds(self.name, self.round), self.send)
-
-    def send(self):
-        self.sequence, self.frame_round = self.sequence + 1, self.round
-        for peer in self.sent:
-            self.push(peer)
-        self.rounds.open(self.round, self.world.now)
+    def hear(self, peer, data):
+        self.core.receive(peer, data, self.world.now)
 
     def settle(self):
-        rounds = self.rounds
-        if not rounds.started:
-            if rounds.begin():
-                self.step()
-            if (status := rounds.status()) != self.announced:
-                self.announced = status
-                for peer in self.sent:
-                    self.tell(peer, "on_status", status)
-        elif rounds.waiting and (decision := rounds.poll()):
-            self.mix(decision)
-        while rounds.resyncs:
-            if (peer := rounds.resyncs.pop()) in self.sent:
-                self.tell(peer, "resync", None)
-        while rounds.events:
-            self.world.events.append((self.name, rounds.events.pop(0)))
+        world, work = self.world, self.core.drain()
+        world.events += [(self.name, event) for event in work.events]
+        self.overdue += work.overdue or ()
+        self.departed = self.departed if work.departed is None else work.departed
+        for peer in sorted(work.flush):
+            while data := self.core.transmit(peer, world.now):
+                world.carry(self.name, peer, data)
+        for peer in work.close:
+            world.at(world.now, world.cut, self.name, peer, 0.1)
+        for peer in work.dial:
+            world.at(world.now + world.rng.uniform(0.01, 0.1), world.connect, self.name, peer)
+        self.orders += work.orders
+        assert len(self.orders) < 100, "the worker's queue grew past its bound"
+        if self.orders and not self.busy:
+            while self.orders and not self.busy:
+                self.obey(self.orders.popleft())
+            self.settle()
+        elif self.core.closed and self.name not in world.ended:
+            world.ended[self.name] = self
+            world.at(world.now, world.crash, self.name)
+
+    # The worker
+
+    def obey(self, order):
+        match order:
+            case Step():
+                self.begin(order)
+            case Decision():
+                self.mix(order)
+            case Ending():
+                self.ending, self.busy = order, True
+                self.core.close(order.state == "finished")
+            case Apply(frames):
+                self.apply(frames)
+                self.core.applied()
+            case Fork(member, sender):
+                self.forks[member, sender] = self.feeds[sender]
+            case Encode(member, sender, whole) if sender in self.feeds:
+                sequence, version = self.feeds[sender]
+                if not whole:
+                    sequence, base = self.forks[member, sender]
+                    self.forks[member, sender] = (sequence := sequence + 1), version
+                self.core.supply(order, self.pack(sender, sequence, 0 if whole else base, version))
+
+    def begin(self, step):
+        if self.steps == step.round:
+            self.steps = None
+            self.core.out_of_steps(None)
+        else:
+            self.busy, self.round = True, step.round
+            self.later(self.world.step_seconds(self.name, step.round), self.offer, step)
+
+    def offer(self, step):
+        now, self.step, self.busy = self.world.now, step, False
+        self.trained += [step.round] * step.trains
+        self.agents = {peer: self.agents.get(peer, now + SYNTHESIS_SECONDS) for peer in sorted(step.duties)}
+        senders = [*(peer for peer, ready in self.agents.items() if ready <= now), self.name]
+        before = {sender: self.feeds.get(sender, (0, 0)) for sender in senders}
+        self.feeds = {sender: (sequence + 1, next(self.world.versions)) for sender, (sequence, _) in before.items()}
+        parcels = [self.pack(each, self.feeds[each][0], before[each][1], self.feeds[each][1]) for each in senders]
+        self.core.offer(Offer(parcels, frozenset(), self.world.graph.liars(self.name)), now)
+
+    def pack(self, sender, sequence, base, version):
+        first, *others = self.world.sizes.change if base else self.world.sizes.full
+        chunks = [VERSIONS.pack(base, version).ljust(first), *map(bytes, others)]
+        round, until = self.world.lies.get(self.name, lambda *truth: truth)(self.step.round, self.step.horizon)
+        frame = Frame(sender, round, sequence, sequence - 1 if base else 0, until, chunks)
+        return Parcel(sender, sequence, not base, wire.pack_frame(frame))
+
+    def apply(self, frames):
+        assert len(frames) <= self.world.sizes.window * len(self.world.run.members), "a queue grew past its bound"
+        for frame in frames:
+            base, version = VERSIONS.unpack_from(frame.chunks[0])
+            assert base in (0, self.replicas.get(frame.sender, (0,))[0]), "a change met the wrong replica"
+            self.replicas[frame.sender] = version, frame.round
 
     def mix(self, decision):
-        assert len(decision.frames) <= inbox.MAX_FRAMES * len(self.rounds.sources), "a queue grew past its bound"
-        for frame in decision.frames:
-            assert frame.base in (0, self.replicas.get(frame.sender, (0,))[0]), "a change met the wrong replica"
-            self.replicas[frame.sender] = frame.sequence, frame.round
-        mixed = {sender: self.replicas[sender][1] for sender in decision.present}
-        self.closed.append((self.world.now, self.round, mixed))
-        assert decision.next_round > self.round
-        self.round = decision.next_round
-        self.step()
+        self.apply(decision.frames)
+        mixed = {sender: self.replicas[sender][1] for sender in decision.lags}
+        assert decision.lags == {sender: self.round - round for sender, round in mixed.items()}
+        self.closed.append(Closed(self.world.now, self.round, mixed, decision.virtual, decision.leaders))
+        assert not decision.next or decision.next.round > self.round
+        self.obey(decision.next or Ending("finished", ""))
 
 
 class World:
-    """Links are ordered and reliable until they are cut, like gRPC streams."""
+    """Links are ordered and reliable until they are cut, like gRPC streams, and buffer all that they are given."""
 
-    def __init__(self, nodes, shape="complete", seed=0, step=0.01, delay=0.001, absent=(), **network):
-        self.run = Run.model_validate({"seed": seed, "network": {"nodes": nodes, "topology": shape, **network}})
+    def __init__(
+        self, nodes, shape="complete", seed=0, step=0.01, delay=0.001, size=16, absent=(), agents=False, **network
+    ):
+        """`size` is the length of a change in bytes. A full frame is four times as long."""
+        network = {"nodes": nodes, "topology": shape, **network}
+        fill_in = {"method": "prototype" if agents else "drop"}
+        self.run = Run.model_validate({"seed": seed, "network": network, "fill_in": fill_in})
         self.graph, self.rng = topology.build(self.run), random.Random(seed)
+        self.sizes = ChunkSizes([size], [size] * 4)
         self.step_seconds = lambda name, round: step * self.rng.uniform(0.8, 1.2)
         self.latency = lambda one, other: delay
-        self.now, self.actors, self.events, self.labels = 0.0, {}, [], {}
+        self.megabits = {}
+        """Each node's uplink, which its links share equally. One that is not listed has no limit."""
+        self.lies = {}
+        """For a liar, a function from the true round and horizon to those that its frames give."""
+        self.now, self.actors, self.ended, self.events = 0.0, {}, {}, []
+        self.carried, self.versions = defaultdict(int), itertools.count(1)
         self._queue, self._order = [], itertools.count()
-        self._links, self._free_at = {}, defaultdict(float)
+        self._links, self._wanted = {}, set()
+        self._free_at, self._arrives_at, self._cut_until = (defaultdict(float) for _ in range(3))
         for name in self.run.members:
             if name not in absent:
                 self.start(name)
@@ -138,56 +194,66 @@ class World:
             action(*arguments)
         self.now = end
 
-    def carry(self, sender, receiver, method, message):
-        if link := self._links.get(frozenset((sender, receiver))):
-            arrival = max(self._free_at[sender, receiver], self.now + self.latency(sender, receiver))
-            self._free_at[sender, receiver] = arrival
-            self.at(arrival, self._arrive, link, sender, receiver, method, message)
+    def carry(self, sender, receiver, data):
+        way = sender, receiver
+        if link := self._links.get(frozenset(way)):
+            rate = self.megabits.get(sender, float("inf")) * 125_000 / len(self.graph.neighbours[sender])
+            self._free_at[way] = max(self._free_at[way], self.now) + len(data) / rate
+            self._arrives_at[way] = max(self._arrives_at[way], self._free_at[way] + self.latency(*way))
+            self.carried[way] += len(data)
+            self.at(self._arrives_at[way], self._arrive, link, sender, receiver, data)
 
-    def _arrive(self, link, sender, receiver, method, message):
+    def _arrive(self, link, sender, receiver, data):
         if self._links.get(frozenset((sender, receiver))) is link:
             actor = self.actors[receiver]
-            actor.act(actor.hear, (sender, method, message))
+            actor.act(actor.hear, (sender, data))
 
     def connect(self, one, other):
-        pair = frozenset((one, other))
-        if pair in self._links or not pair <= self.actors.keys():
+        self._wanted.add(pair := frozenset((one, other)))
+        if pair in self._links or not pair <= self.actors.keys() or pair & self.ended.keys():
             return
-        if (thaw := max(self.actors[name].frozen_until for name in pair)) >= self.now > 0:
+        thaw = max(self._cut_until[pair], *(self.actors[name].frozen_until for name in pair))
+        if thaw >= self.now:
             self.at(thaw + 0.01, self.connect, one, other)
             return
         self._links[pair] = object()
         for name, peer in ((one, other), (other, one)):
-            self.actors[name].act(self.actors[name].link, (peer,))
+            self._free_at[name, peer] = self._arrives_at[name, peer] = 0.0
+            self.actors[name].act(self.actors[name].link, (peer, self.actors[peer].core.hello))
 
     # Faults
 
-    def start(self, name, resume_at=None):
+    def start(self, name, resume_at=None, rounds=10**9, steps=None, departed=frozenset()):
+        """With `steps`, the node is a loop that ends after that many, and says nothing of it beforehand."""
         if name not in self.actors:
-            self.actors[name] = Actor(self, name, resume_at)
-            for peer in self.graph.neighbours[name]:
-                self.at(self.now + self.rng.uniform(0.01, 0.1), self.connect, name, peer)
+            self.ended.pop(name, None)
+            self.actors[name] = Actor(self, name, resume_at, rounds, steps, departed)
+            for peer in self.run.members:
+                if frozenset((name, peer)) in self._wanted:
+                    self.at(self.now + self.rng.uniform(0.01, 0.1), self.connect, name, peer)
 
     def cut(self, one, other, seconds):
         """Close a link, losing what is in flight, and redial after `seconds`."""
-        if self._links.pop(frozenset((one, other)), None):
+        pair = frozenset((one, other))
+        self._cut_until[pair] = max(self._cut_until[pair], self.now + seconds)
+        if self._links.pop(pair, None):
             for name, peer in ((one, other), (other, one)):
                 if actor := self.actors.get(name):
                     actor.act(actor.unlink, (peer,))
-        self.at(self.now + seconds, self.connect, one, other)
+            self.connect(one, other)
 
     def stall(self, one, other, seconds):
         self._free_at[one, other] = max(self._free_at[one, other], self.now + seconds)
 
     def crash(self, name):
         self.actors.pop(name, None)
-        for peer in self.graph.neighbours[name]:
-            self.cut(name, peer, 0.1)
+        for peer in self.run.members:
+            self.cut(name, peer, 0.0)
 
     def freeze(self, name, seconds):
         if actor := self.actors.get(name):
             actor.frozen_until = max(actor.frozen_until, self.now + seconds)
-            self.at(actor.frozen_until, actor.act, actor.settle, ())
+            self.at(actor.frozen_until, actor.act, actor.settle)
 
     # What happened
 
@@ -196,8 +262,16 @@ class World:
         return [(node, event.peer) for node, event in self.events if event.kind == kind]
 
     def stalls(self, name, over=0.5):
-        times = [time for time, *_ in self.actors[name].closed]
+        times = [each.time for each in self.actors[name].closed]
         return [after - before for before, after in itertools.pairwise(times) if after - before > over]
 
     def pace(self, name, seconds):
-        return sum(time > self.now - seconds for time, *_ in self.actors[name].closed) / seconds
+        return sum(each.time > self.now - seconds for each in self.actors[name].closed) / seconds
+
+    def in_lockstep(self):
+        """Whether every node has mixed every neighbour's frame of every round."""
+        return all(
+            (each.round, each.mixed) == (index, dict.fromkeys(self.graph.neighbours[name], index))
+            for name, actor in (self.actors | self.ended).items()
+            for index, each in enumerate(actor.closed)
+        )

@@ -57,7 +57,7 @@ def test_every_algorithm_learns_and_bounds_one_liar(algorithm):
     world = World(run, lambda *_: None)
     for round in range(run.rounds):
         world.play(round)
-    assert world.seats["node-0"].participant.learner.x.norm() < 2000
+    assert world.seats["node-0"].trainer.learner.x.norm() < 2000
 
 
 @pytest.mark.parametrize("options", [{}, {"form": "dict"}, {"form": "loader"}, {"dtype": "bfloat16"}], ids=str)
@@ -160,7 +160,7 @@ def test_a_malformed_will_is_refused(change):
         Run.model_validate({**method("will"), "faults": [{"kind": "kill", "node": "node-1", "round": 1}]}), print
     )
     tensors = {"inputs": torch.ones(1, 1, 8, 8), "targets": torch.tensor([0]), "counts": torch.tensor([5])}
-    factory = world.seats["node-0"].factory
+    factory = world.seats["node-0"].trainer.factory
     factory.inherit("node-1", safetensors.torch.save(tensors | change) if change else b"junk")
     with pytest.raises(Unfit, match="will"):
         factory.prepare("node-1")()

@@ -33,7 +33,7 @@ class Scene:
 
     async def stop(self, *names, goodbye=Goodbye.STOPPING):
         for name in names:
-            self.nodes[name].exchange.stop(goodbye)
+            self.nodes[name].stop(goodbye)
         await asyncio.gather(*map(self.tasks.pop, names))
 
     async def rounds(self, name, count):
@@ -44,7 +44,7 @@ class Scene:
         await until(lambda: sum(event.peer == peer for event in self.run.watchers[name].saw(kind)) >= times)
 
     def speaker(self, name):
-        return self.nodes[name].exchange.rounds.sources["c"].member
+        return self.nodes[name].communicator.core.barrier.sources["c"].member
 
     def remembered(self, name):
         [path] = (self.run.out(name) / "memory").glob("*.safetensors")
@@ -77,7 +77,7 @@ async def test_an_agent_takes_the_lost_peers_edges_and_retires_when_it_returns(s
         host, other = scene.hosts[:2]
         await scene.saw(host, "agent-started")
         await scene.rounds(other, 100)
-        assert scene.speaker(other) == host and scene.nodes[other].exchange.rounds.sources["c"].age < 20
+        assert scene.speaker(other) == host and scene.nodes[other].communicator.core.barrier.sources["c"].age < 20
         scene.start("c")
         await scene.saw(host, "agent-retired")
         await until(lambda: scene.speaker(other) == "c")
@@ -119,10 +119,11 @@ async def test_a_member_can_speak_neither_for_a_live_peer_nor_for_one_that_anoth
     async with Scene(run) as scene:
         assert scene.hosts[0] != "mallory"
         scene.start(*NAMES)
-        await until(lambda: all(node.exchange.rounds.clock for node in scene.nodes.values()))
-        mallory = Mallory(run, scene.nodes["a"].exchange.links._hello)
+        await until(lambda: all(node.communicator.core.clock for node in scene.nodes.values()))
+        mallory = Mallory(run, scene.nodes["a"].communicator.core.hello)
         attacks = [asyncio.create_task(mallory.attack(scene.nodes[name], full(10**7, size=SIZE))) for name in NAMES[1:]]
         async with mallory.link("a") as call:
+            await call.write(full(10**7, size=SIZE)[0])
 
             async def lie(rounds):
                 target = scene.nodes["a"].round + rounds
@@ -151,7 +152,7 @@ async def test_a_site_that_refuses_is_never_remembered_or_replaced(sites):
         await scene.stop("c")
         await scene.saw(scene.hosts[0], "lost")
         await scene.rounds("a", 30)
-        assert not any(node.exchange.duties for node in scene.nodes.values())
+        assert not any(node.communicator.core.speakers.duties for node in scene.nodes.values())
     assert scene.remembered("a") == {"b", "d"}
 
 

@@ -14,8 +14,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from phalanx.daemon import site
-from phalanx.protocol.messages import Frame, Goodbye, Status
-from phalanx.transport import channels, codec, wire
+from phalanx.protocol import wire
+from phalanx.protocol.messages import Frame, Goodbye, Ping, Resync, Status
+from phalanx.training import codec
+from phalanx.transport import channels
 from phalanx.transport.identity import Identity
 from phalanx.transport.link import BROKEN
 from phalanx.transport.links import knock
@@ -27,7 +29,7 @@ RUN = f"""
 rounds = 40
 task = {{ name = "{TASKS}:blobs", options = {{ hidden = 8 }} }}
 training = {{ lr = 0.5 }}
-network = {{ round_timeout = {DEADLINE} }}
+network = {{ round_timeout = {DEADLINE}, wait = "adaptive" }}
 """
 SIZE = 90
 WIDE = 50_000
@@ -36,12 +38,12 @@ WIDE = 50_000
 
 def full(round=0, value=0.0, sender="mallory", size=SIZE, sequence=1):
     chunks = [np.full(length // 4, value, "<f4").tobytes() for length in codec.chunk_sizes(size, full=True)]
-    return wire.pack_frame(Frame(sender, round, sequence, 0, chunks))
+    return wire.pack_frame(Frame(sender, round, sequence, 0, 40, chunks))
 
 
 def change(sequence, byte=b"\0", round=None):
     payload = byte * codec.chunk_sizes(SIZE, full=False)[0]
-    return wire.pack_frame(Frame("mallory", round or sequence - 1, sequence, sequence - 1, [payload]))
+    return wire.pack_frame(Frame("mallory", round or sequence - 1, sequence, sequence - 1, 40, [payload]))
 
 
 def every_round(make):
@@ -67,7 +69,7 @@ class Mallory:
         """Send `messages` once the victim has begun, with heartbeats before and after, and never read."""
         with contextlib.suppress(*BROKEN):
             async with self.link(node.name) as call:
-                await until(lambda: node.exchange.rounds.started)
+                await until(lambda: node.communicator.core.started)
                 for message in messages:
                     await call.write(message)
                     self.written += 1
@@ -80,9 +82,9 @@ async def suffer(sites, messages, *overrides):
     """Train through an attack, check what must hold under any, and return what alice saw."""
     run = sites([*HONEST, "mallory"], RUN, dial_only=["mallory"])
     nodes = [run.node(name, *overrides) for name in HONEST]
-    mallory = Mallory(run, nodes[0].exchange.links._hello)
+    mallory = Mallory(run, nodes[0].communicator.core.hello)
     training = asyncio.create_task(run.train(*nodes))
-    await until(lambda: all(node.exchange.rounds.clock for node in nodes))
+    await until(lambda: all(node.communicator.core.clock for node in nodes))
     attacks = [asyncio.create_task(mallory.attack(node, messages())) for node in nodes]
     try:
         results = await training
@@ -110,8 +112,10 @@ async def suffer(sites, messages, *overrides):
         (full() + change(2) + change(2), "builds on 1, but 2 came last"),
         (full() + change(3), "builds on 2, but 1 came last"),
         ([bytes(wire.MAX_MESSAGE_BYTES + 1), b""], "closed"),
+        (full(99) + [change(sequence, round=99)[0] for sequence in range(2, 2000)], "not yet used"),
+        ([wire.pack_part(bytes(600_000), last=False)] * 2, "too long"),
     ],
-    ids=["long", "short", "garbage", "empty", "repeated", "skipped", "oversized"],
+    ids=["long", "short", "garbage", "empty", "repeated", "skipped", "oversized", "flood", "parts"],
 )
 async def test_a_malformed_frame_costs_its_sender_the_link(sites, messages, cause):
     seen = await suffer(sites, lambda: messages)
@@ -119,10 +123,10 @@ async def test_a_malformed_frame_costs_its_sender_the_link(sites, messages, caus
 
 
 @pytest.mark.parametrize(
-    ("order", "cause"), [([0, 1], "cut short"), ([0, 0], "out of order"), ([0, 2, 1], "out of order")]
+    ("order", "cause"), [([0, 1, 3], "cut short"), ([0, 0], "out of order"), ([0, 2, 1], "out of order")]
 )
 async def test_truncated_repeated_and_reordered_chunks_cost_the_link(sites, order, cause):
-    chunks = full(size=11 * WIDE + 2)
+    chunks = full(size=11 * WIDE + 2) + full(size=11 * WIDE + 2, sequence=2)
     overrides = f"task.options.hidden={WIDE}", "rounds=4", "training.batch_size=2", "training.lr=1e-3"
     seen = await suffer(sites, lambda: [chunks[index] for index in order], *overrides)
     assert cause in seen.saw("suspected")[0].reason
@@ -134,7 +138,7 @@ async def test_truncated_repeated_and_reordered_chunks_cost_the_link(sites, orde
     [
         every_round(lambda round: full(round, math.nan)),
         every_round(lambda round: full(round, math.inf)),
-        full(value=math.nan) + every_round(lambda round: change(round + 2, b"\xff")),
+        full(value=math.nan) + [change(sequence, b"\xff", round=99)[0] for sequence in range(2, 20)],
     ],
     ids=["nan", "infinity", "nan-scales"],
 )
@@ -171,12 +175,11 @@ async def test_frames_in_another_members_name_are_ignored(sites):
 @pytest.mark.parametrize(
     "flood",
     [
-        lambda: itertools.chain(full(99), (change(sequence, round=99)[0] for sequence in range(2, 100_000))),
         lambda: itertools.repeat(full(99)[0], 100_000),
-        lambda: itertools.repeat(wire.pack(wire.Resync("alice")), 100_000),
-        lambda: itertools.repeat(wire.pack(wire.Ping(1)), 100_000),
+        lambda: itertools.repeat(wire.pack(Resync("alice")), 100_000),
+        lambda: itertools.repeat(wire.pack(Ping(1)), 100_000),
     ],
-    ids=["changes", "full-frames", "resyncs", "pings"],
+    ids=["full-frames", "resyncs", "pings"],
 )
 async def test_a_flood_does_not_stall_the_run(sites, flood):
     seen = await suffer(sites, flood)
@@ -192,23 +195,23 @@ async def test_a_stream_that_is_never_read_blocks_nothing(sites):
 async def test_a_new_link_under_the_same_name_replaces_the_old_one(sites):
     run = sites(["alice", "bob", "mallory"], RUN, dial_only=["mallory"])
     task = run.start(alice := run.node("alice"))
-    mallory, links = Mallory(run, alice.exchange.links._hello), alice.exchange.links.open
+    mallory, links = Mallory(run, alice.communicator.core.hello), alice.communicator.links.open
     async with mallory.link("alice") as old:
         await until(lambda: "mallory" in links)
-        first, opened = links["mallory"], alice.exchange.rounds.clock
-        await until(lambda: alice.exchange.rounds.clock > opened + 0.3)
+        first, opened = links["mallory"], alice.communicator.core.clock
+        await until(lambda: alice.communicator.core.clock > opened + 0.3)
         async with mallory.link("alice"):
             while await old.read() is not grpc.aio.EOF:
                 pass
             assert links["mallory"] is not first and run.watchers["alice"].events == []
-    alice.exchange.stop()
+    alice.stop()
     await task
 
 
 async def test_a_certificate_that_a_member_signed_is_nobody(sites):
     run = sites(["alice", "bob", "mallory"], RUN, dial_only=["mallory"])
     task = run.start(alice := run.node("alice"))
-    await until(lambda: alice.exchange.rounds.clock)
+    await until(lambda: alice.communicator.core.clock)
     real = site.load(run.path, "mallory").identity
     subjects = {name: x509.load_pem_x509_certificate(pem).subject for name, pem in real.certificates.items()}
     key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
@@ -224,8 +227,8 @@ async def test_a_certificate_that_a_member_signed_is_nobody(sites):
     ):
         async with channel:
             with pytest.raises(grpc.aio.AioRpcError):
-                await knock(channel, alice.exchange.links._hello)
+                await knock(channel, alice.communicator.core.hello)
     async with channels.dial(run.addresses["alice"], "alice", real, use_proxy=False) as channel:
-        assert await knock(channel, alice.exchange.links._hello) == alice.exchange.links._hello
-    alice.exchange.stop()
+        assert await knock(channel, alice.communicator.core.hello) == alice.communicator.core.hello
+    alice.stop()
     await task

@@ -90,7 +90,7 @@ def test_given_a_loss_and_a_sample_it_fills_in_for_a_peer_that_crashes(sites):
     assert recall(tasks[0], 2) > 0.9
 
 
-def test_a_loop_that_outlasts_its_partners_keeps_the_shared_model(sites):
+def test_a_site_that_runs_out_of_steps_stays_and_is_not_forgotten(sites):
     run, tasks = sites(NAMES[:2]), [built(index) for index in range(2)]
 
     def loop(name, task):
@@ -100,8 +100,9 @@ def test_a_loop_that_outlasts_its_partners_keeps_the_shared_model(sites):
                 company = peer.exchange()
         return company
 
-    assert together(loop, tasks) == [True, False]
+    assert together(loop, tasks) == [True, True]
     assert recall(tasks[1], 0) > 0.95
+    torch.testing.assert_close(*(task.model.state_dict() for task in tasks), atol=1e-3, rtol=0)
 
 
 def test_unseeded_models_are_refused_with_advice(sites):

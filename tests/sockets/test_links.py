@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from phalanx.errors import PhalanxError
 from phalanx.learning.evaluation import evaluate
+from phalanx.store.checkpoint import Checkpoint
 from phalanx.transport import identity
 from tests.support import TASKS, until
 
@@ -65,13 +66,13 @@ async def test_proxy_variables_are_ignored_unless_asked_for(sites, monkeypatch):
         run = sites(NAMES, blobs())
         task = run.start(node := run.node("alice", "network.use_proxy=true"))
         await until(lambda: callers)
-        node.exchange.stop()
+        node.stop()
         await task
 
 
 @pytest.mark.parametrize("codec", ["int8", "float32"])
 async def test_a_model_far_over_grpcs_message_limit_streams_in_chunks(sites, codec):
-    run = sites(NAMES[:2], blobs(3, hidden=500_000) + f'batch_size = 1\n[network]\ncodec = "{codec}"\nwait = "all"\n')
+    run = sites(NAMES[:2], blobs(3, hidden=500_000) + f'batch_size = 1\n[network]\ncodec = "{codec}"\n')
     nodes = [run.node(name, "training.lr=1e-4") for name in run.names]
     for node in nodes:
         node.trainer.learner.task.test.tensors = [tensor[:2] for tensor in node.trainer.learner.task.test.tensors]
@@ -85,7 +86,7 @@ async def test_a_node_that_starts_late_is_waited_for(sites):
     run = sites(NAMES, blobs() + "[network]\nround_timeout = 0.4\n")
     alice, bob, carol = map(run.node, NAMES)
     early = [run.start(carol), run.start(bob)]
-    await until(lambda: bob.exchange.rounds.clock > 2)
+    await until(lambda: bob.communicator.core.clock > 2)
     await assert_trains(run, [alice])
     await asyncio.gather(*early)
     assert [watcher.events for watcher in run.watchers.values()] == [[], [], []]
@@ -96,7 +97,7 @@ async def test_links_stay_up_through_a_step_longer_than_every_timeout(sites):
         if (round, phase) == (5, "step"):
             time.sleep(12)  # Idle links also outlast gRPC's first keepalive ping.
 
-    run = sites(NAMES, blobs() + '[network]\nround_timeout = 0.5\nlost_after_seconds = 1\nwait = "all"\n')
+    run = sites(NAMES, blobs() + "[network]\nround_timeout = 0.5\nlost_after_seconds = 1\n")
     nodes = [run.node("alice", on_phase=stall), run.node("bob"), run.node("carol")]
     await assert_trains(run, nodes)
     assert nodes[1].timing.longest > 11
@@ -115,10 +116,10 @@ async def test_a_used_port_is_named(sites):
     run = sites(NAMES, blobs())
     first = run.node("alice")
     task = run.start(first)
-    await until(lambda: first.exchange.rounds.clock > 0.1)
+    await until(lambda: first.communicator.core.clock > 0.1)
     with pytest.raises(PhalanxError, match=f"{run.addresses['alice']}: Address already in use"):
         await run.train(run.node("alice"))
-    first.exchange.stop()
+    first.stop()
     assert (await task).state == "stopped"
 
 
@@ -154,7 +155,7 @@ async def test_adjacent_revisions_and_different_lengths_work_together(sites):
     run = sites(NAMES, blobs())
     results = await run.train(run.node("alice"), run.node("bob"), run.node("carol", "revision=1", "rounds=30"))
     assert [result.round for result in results] == [60, 60, 30]
-    assert run.watchers["alice"].events == []
+    assert [(event.kind, event.peer) for event in run.watchers["alice"].events] == [("other-rounds", "carol")]
 
 
 async def test_a_certificate_that_the_others_do_not_list_is_refused_on_both_sides(sites):
@@ -173,7 +174,7 @@ async def test_a_lone_node_says_so_and_keeps_a_sound_model(sites):
     alice, bob = map(run.node, run.names)
     tasks = [run.start(alice), run.start(bob)]
     await until(lambda: bob.round > 60)
-    bob.exchange.stop()
+    bob.stop()
     result, stopped = await asyncio.gather(*tasks)
     assert result.state == "stranded" and result.round <= stopped.round + 2
     assert result.score.accuracy > 0.9
@@ -185,18 +186,18 @@ async def test_a_stopped_node_resumes_exactly_and_catches_up(sites):
     alice, bob, carol = map(run.node, NAMES)
     tasks = [run.start(node) for node in (alice, bob, carol)]
     await until(lambda: carol.round > 50)
-    carol.exchange.stop()
+    carol.stop()
     await tasks.pop()
     await until(lambda: run.watchers["alice"].saw("lost") and alice.round > carol.round + 200)
 
     again = run.node("carol")
-    before, after = carol.trainer.state(carol.round), again.trainer.state(again.round)
+    before, after = (Checkpoint(node.round, *node.trainer.state()) for node in (carol, again))
     assert (after.round, json.dumps(after.values)) == (before.round, json.dumps(before.values))
     assert all(torch.equal(after.tensors[name], before.tensors[name]) for name in ("model", "momentum"))
     tasks.append(run.start(again))
-    await until(lambda: run.watchers["alice"].saw("on-time"))
+    await until(lambda: run.watchers["alice"].saw("returned") and again.timing.ran > 5)
     for node in (alice, bob, again):
-        node.exchange.stop()
+        node.stop()
     await asyncio.gather(*tasks)
     assert again.round >= alice.round - 3 and again.timing.ran < again.round - carol.round
     assert evaluate(again.trainer.learner).accuracy > 0.9

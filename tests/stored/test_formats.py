@@ -1,22 +1,24 @@
 """What earlier releases wrote still opens."""
 
 import shutil
+from concurrent.futures import Executor
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 from phalanx import tasks
-from phalanx.daemon.folder import Folder
-from phalanx.daemon.trainer import Trainer
 from phalanx.learning import algorithms
+from phalanx.protocol.work import Step
 from phalanx.run import runfile, topology
+from phalanx.store.folder import Folder
+from phalanx.training.trainer import Trainer
 
 
 def test_a_format_1_folder_resumes_whole(tmp_path):
     stored = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored")
     run, events = runfile.load(stored / "run.toml", []), []
     learner = algorithms.create(tasks.build(run, "node-0"), run.training, (run.seed, 0))
-    trainer = Trainer(run, topology.build(run), "node-0", learner, events.append)
+    trainer = Trainer(run, topology.build(run), "node-0", learner, events.append, Executor())
 
     assert Folder(stored / "node-0", trainer, events.append).resume().round == 60
     assert [event.kind for event in events] == ["resumed"]
@@ -24,4 +26,4 @@ def test_a_format_1_folder_resumes_whole(tmp_path):
     assert [window.rounds for window in trainer.factory.memory.about("node-2")] == [1, 1, 2, 4]
     final = load_file(stored / "node-0" / "model.safetensors")
     assert all(tensor.equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
-    assert trainer.step(60, frozenset())
+    assert trainer.step(Step(60, True, 100))

@@ -6,13 +6,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.errors import Violation
-from phalanx.transport import codec, wire
-from phalanx.transport.feed import Feed
+from phalanx.protocol import wire
+from phalanx.protocol.work import Encode, Fork, Step
+from phalanx.training import codec
+from phalanx.training.feeds import Feeds
 
 
-def receive(replica, packed):
-    reader = wire.Reader(len(replica.vector))
-    *_, frame = map(reader.read, packed.messages)
+class Feed(Feeds):
+    def __init__(self, size, exact):
+        super().__init__(torch.zeros(size), exact)
+
+    def send(self, model, round):
+        return self.encode({("a", None): model}, Step(round, True, 1000))[0]
+
+
+def receive(replica, parcel):
+    *_, frame = map(wire.Reader(Feed(len(replica.vector), exact=False).sizes).read, parcel.messages)
     replica.apply(frame.chunks, full=not frame.base)
 
 
@@ -31,53 +40,69 @@ def test_replicas_agree_exactly_and_follow_closely(size, exponent, seed):
 
 
 def test_error_does_not_accumulate():
-    feed, replica, model = Feed("a", 1000, exact=False), codec.Replica(1000), torch.ones(1000)
+    feed, replica, model = Feed(1000, exact=False), codec.Replica(1000), torch.ones(1000)
     for round in range(1000):
         model += 1e-3 * torch.randn(1000)
-        receive(replica, feed.encode(model, round))
+        receive(replica, feed.send(model, round))
     assert (replica.vector - model).abs().max() < 3e-5
 
 
 def test_changes_take_about_a_quarter_of_the_bytes():
-    feed = Feed("node-0", 7850, exact=False)
-    feed.encode(torch.zeros(7850), 0)
-    assert sum(map(len, feed.encode(torch.randn(7850), 1).messages)) < 0.26 * 4 * 7850
+    feed = Feed(7850, exact=False)
+    feed.send(torch.zeros(7850), 0)
+    assert sum(map(len, feed.send(torch.randn(7850), 1).messages)) < 0.26 * 4 * 7850
 
 
 def test_float32_is_exact():
-    feed, replica = Feed("a", 300, exact=True), codec.Replica(300)
+    feed, replica = Feed(300, exact=True), codec.Replica(300)
     for round in range(3):
-        receive(replica, feed.encode(model := torch.randn(300), round))
+        receive(replica, feed.send(model := torch.randn(300), round))
         assert torch.equal(replica.vector, model)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_one_non_finite_model_does_not_spoil_later_ones(poison):
-    feed, replica = Feed("a", 300, exact=False), codec.Replica(300)
+    feed, replica = Feed(300, exact=False), codec.Replica(300)
     for round, model in enumerate([torch.zeros(300), torch.full((300,), poison), torch.ones(300)]):
-        receive(replica, feed.encode(model, round))
+        receive(replica, feed.send(model, round))
     assert torch.equal(replica.vector, torch.ones(300))
 
 
-def test_a_link_that_lags_catches_up_from_one_snapshot():
-    feed, steady, lagging = Feed("a", 300, exact=False), codec.Replica(300), codec.Replica(300)
+def test_a_new_link_joins_the_shared_frames_from_one_whole_frame():
+    feed, steady, new = Feed(300, exact=False), codec.Replica(300), codec.Replica(300)
     for round in range(5):
-        feed.publish(frame := feed.encode(torch.randn(300), round))
-        receive(steady, frame)
-    assert (len(feed.after(3)), feed.after(2)) == (2, None)
-    receive(lagging, feed.snapshot())
-    frame = feed.encode(torch.randn(300), 5)
-    for replica in (steady, lagging):
+        receive(steady, feed.send(torch.randn(300), round))
+    receive(new, feed.encode_for(Encode("b", "a", whole=True, ticket=0)))
+    frame = feed.send(torch.randn(300), 5)
+    for replica in (steady, new):
         receive(replica, frame)
-    assert torch.equal(lagging.vector, steady.vector)
+    assert torch.equal(new.vector, steady.vector)
+
+
+def test_a_link_that_lags_catches_up_from_one_change():
+    feed, lagging, model = Feed(3000, exact=False), codec.Replica(3000), torch.zeros(3000)
+    receive(lagging, feed.send(model, 0))
+    feed.fork(Fork("b", "a"))
+    for round in range(1, 200):
+        shared = feed.send(model.add_(torch.randn(3000)), round)
+        if round % 50 == 49:
+            receive(lagging, own := feed.encode_for(Encode("b", "a", whole=False, ticket=0)))
+            assert len(own.messages[0]) <= len(shared.messages[0]) and (lagging.vector - model).abs().max() < 0.2
+
+
+def test_the_largest_chunks_fit_in_a_message():
+    feed, model = Feed(2**21, exact=False), torch.ones(2**21)
+    assert all(
+        len(each) < wire.MAX_MESSAGE_BYTES - 1000 for round in (0, 1) for each in feed.send(model, round).messages
+    )
 
 
 @given(st.data())
 def test_a_damaged_message_is_a_violation_or_a_frame_of_the_right_size(data):
-    message = bytearray(Feed("a", 4, exact=True).encode(torch.ones(4), 1).messages[0])
+    message = bytearray(Feed(4, exact=True).send(torch.ones(4), 1).messages[0])
     message[data.draw(st.integers(0, len(message) - 1))] = data.draw(st.integers(0, 255))
     try:
-        read = wire.Reader(4).read(bytes(message[: data.draw(st.sampled_from([None, 5, -1]))]))
+        read = wire.Reader(Feed(4, exact=True).sizes).read(bytes(message[: data.draw(st.sampled_from([None, 5, -1]))]))
     except Violation:
         return
     assert not hasattr(read, "chunks") or list(map(len, read.chunks)) == [16]

@@ -39,11 +39,7 @@ def find(run: Run) -> Attack | None:
 def over_budget(run: Run) -> list[str]:
     """The honest nodes whose attackers together weigh more than they allow for."""
     graph, honest = topology.build(run), set(run.honest)
-    return [
-        name
-        for name in run.honest
-        if len(set(graph.neighbours[name]) - honest) * graph.weight > graph.budget(name) + topology.SLACK
-    ]
+    return [name for name in run.honest if len(set(graph.neighbours[name]) - honest) > graph.liars(name)]
 
 
 def messages(attack: Attack, scene: Scene, noise: float, generator: torch.Generator) -> list[Tensor]:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from phalanx.daemon.hooks import Hooks
-from phalanx.daemon.trainer import Frames, Trainer
 from phalanx.learning.task import Task
 from phalanx.run.config import Run
-from phalanx.transport.feed import Feed
+from phalanx.training.feeds import Address, Feeds
+from phalanx.training.trainer import Trainer
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.scene import Scene
 
@@ -17,7 +17,6 @@ class Liar(Hooks):
 
     def __init__(self, run: Run) -> None:
         self._run, self._attack, self._honest = run, attacks.find(run), set(run.honest)
-        self._feeds: dict[tuple[str, str], Feed] = {}
         self._generator = torch.Generator()
         self._initial: Tensor | None = None
         self._centre: Tensor | None = None
@@ -25,18 +24,18 @@ class Liar(Hooks):
     def task(self, task: Task) -> Task:
         return attacks.simple.flipped(task) if self._run.attack.kind == attacks.LABEL_FLIP else task
 
-    def outgoing(self, trainer: Trainer, round: int, frames: Frames) -> Frames:
+    def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         if not self._attack:
-            return frames
+            return super().outgoing(trainer, feeds, halves)
         graph, model = trainer.graph, trainer.learner.model
         if self._initial is None or self._centre is None:
             self._initial = self._centre = model.clone()
             self._generator.manual_seed(hash(tuple(trainer.learner.seed)))
-        heard = {name: replica.vector for name, replica in trainer.replicas.items() if name in self._honest}
+        heard = {name: replica.vector for name, replica in feeds.replicas.items() if name in self._honest}
         centre = torch.stack(list(heard.values())).mean(dim=0) if heard else model.clone()
         uphill = torch.nn.functional.normalize(self._centre - centre, dim=0)
-        lies = {}
-        for sender in (feed.sender for feed in frames):
+        lies: dict[Address, Tensor] = {}
+        for sender in halves:
             for victim in graph.neighbours[sender]:
                 scene = Scene(
                     self._run,
@@ -49,9 +48,6 @@ class Liar(Hooks):
                     initial=self._initial,
                     rule=trainer.node.rule,
                 )
-                if (sender, victim) not in self._feeds:
-                    self._feeds[sender, victim] = trainer.feed(sender, only=victim)
-                message = attacks.messages(self._attack, scene, self._run.attack.noise, self._generator)[0]
-                lies[self._feeds[sender, victim]] = self._feeds[sender, victim].encode(message, round)
+                lies[sender, victim] = attacks.messages(self._attack, scene, self._run.attack.noise, self._generator)[0]
         self._centre = centre
         return lies

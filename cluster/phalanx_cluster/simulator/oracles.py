@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from phalanx import aggregation
 from phalanx.aggregation.clipping import SelfCentredClipping
 from phalanx.aggregation.rule import Geometry, Rule, Weighing
 from phalanx.run.config import Run
+from phalanx.training.trainer import make_rule
 
 
 class Oracle(Rule):
@@ -36,7 +36,7 @@ ORACLES: dict[str, type[Oracle | OracleClipping]] = {"oracle": Oracle, "scclip-o
 
 def create(run: Run, budget: float) -> Rule:
     if run.aggregation.rule not in ORACLES:
-        return aggregation.create(run.aggregation.rule, budget, run.aggregation.pre)
+        return make_rule(run, budget)
     rule = ORACLES[run.aggregation.rule](budget)
     rule.honest = frozenset(run.honest)
     return rule

@@ -10,7 +10,7 @@ import torch
 from phalanx.daemon.process import tune_allocator
 from phalanx.learning.algorithms.private import PrivateDsgd
 from phalanx.learning.evaluation import PROGRESS_ROWS
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.run.config import Run
 from phalanx.store import results
 from phalanx.store.ledger import Ledger
@@ -38,7 +38,7 @@ def main(run: Run, folder: Path) -> None:
         _play(world, record, display.refresh)
     for name, node in record.nodes.items():
         if node.result:
-            results.write(folder / name, run, world.seats[name].participant, node.result)
+            results.write(folder / name, run, world.seats[name].trainer.node, node.result)
         (folder / name).mkdir(exist_ok=True)
     journals = {name: Journal(folder / name, name, run.telemetry.tensorboard) for name in run.honest}
     for values in record.metrics:
@@ -56,7 +56,6 @@ def simulate(run: Run) -> Record:
 
 def _play(world: World, record: Record, show: Callable[[], None]) -> None:
     run, timing = world.run, Timing()
-    every = run.training.evaluate_every or math.ceil(run.rounds / 20)
     for round in range(world.last_round + 1):
         for fault in run.faults:
             if fault.round == round:
@@ -66,13 +65,14 @@ def _play(world: World, record: Record, show: Callable[[], None]) -> None:
         timing.lap("step", time.perf_counter())
         if round < run.rounds:
             timing.end_round(1)
+        evaluating = round + 1 < run.rounds and results.evaluation_due(run, round, round + 1)
         for name, node in record.nodes.items():
-            if world.faulty and world.plan.down(name, round):
+            if world.plan.down(name):
                 node.state = "killed"
                 continue
             node.state, node.round = "training", min(round + 1, run.rounds)
-            if (round + 1) % every == 0 and round + 1 < run.rounds and name in world.honest:
-                record.add_metrics(name, results.measure(world.seats[name].participant, round + 1, PROGRESS_ROWS)[1])
+            if evaluating and name in world.honest:
+                record.add_metrics(name, results.measure(world.seats[name].trainer.node, round + 1, PROGRESS_ROWS)[1])
         show()
     for name, node in list(record.nodes.items()):
         if node.state == "training" and name in world.honest:
@@ -82,7 +82,7 @@ def _play(world: World, record: Record, show: Callable[[], None]) -> None:
 
 
 def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result:
-    run, node, epsilon = world.run, world.seats[name].participant, None
+    run, node, epsilon = world.run, world.seats[name].trainer.node, None
     score, values = results.measure(node, run.rounds, math.inf)
     record.add_metrics(name, values)
     if isinstance(node.learner, PrivateDsgd):

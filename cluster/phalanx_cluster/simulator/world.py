@@ -1,4 +1,4 @@
-"""The simulator's round loop."""
+"""The simulator's stand-in for the network: it gives real trainers the steps and decisions that the protocol would."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,203 +7,176 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from phalanx import tasks
-from phalanx.fillin.evidence import Unfit
-from phalanx.learning import algorithms
-from phalanx.learning.learner import Learner
-from phalanx.protocol import hosts
-from phalanx.protocol.messages import Event
+from phalanx.protocol import catch_up, hosts
+from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run import topology
-from phalanx.run.config import Run
-from phalanx.training.agent_factory import AgentFactory
-from phalanx.training.participant import Participant
-from phalanx.transport.codec import Encoder
+from phalanx.run.config import FillIn, Run
+from phalanx.training.codec import Encoder
+from phalanx.training.trainer import Trainer, make_learner
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.scene import Scene
-from phalanx_cluster.simulator import cohort, oracles
+from phalanx_cluster.simulator import cohort, oracles, synthesis
 from phalanx_cluster.simulator.fault_plan import FaultPlan
-
-SYNTHESIS_ROUNDS = 20
-"""Stands in for the time that a real host spends on synthesis."""
 
 
 @dataclass
 class Seat:
-    """A participant, the member at which it lives, and what its neighbours have received of it."""
+    """A member's trainer, and what its neighbours have received of it and of its agents."""
 
-    participant: Participant
-    member: str
-    encoder: Encoder | None
-    """None with the exact codec."""
-    factory: AgentFactory | None = None
+    trainer: Trainer
+    sent: dict[str, Tensor] = field(default_factory=dict)
+    encoders: dict[str, Encoder] = field(default_factory=dict)
     round: int = 0
     """The round that its last half-step set out from, which for a slow node is long before it was sent."""
     mixed: int = -1
+    away: int = 0
+    """The rounds that it has just missed by being down or alone."""
     absent: dict[str, str] = field(default_factory=dict)
     """The neighbours that it has reported as suspected or lost."""
 
-    def send(self) -> None:
-        if self.encoder:
-            self.encoder.encode(self.participant.learner.half)
-
-    @property
-    def sent(self) -> Tensor:
-        return self.encoder.replica.vector if self.encoder else self.participant.learner.half
+    def step(self, step: Step) -> None:
+        self.sent, self.round, self.mixed = self.trainer.step(step), self.mixed + 1, step.round
+        if self.trainer.run.network.codec != "float32":
+            for sender, half in self.sent.items():
+                if sender not in self.encoders:
+                    self.encoders[sender] = Encoder(len(half), exact=False, device=half.device)
+                self.encoders[sender].encode(half)
+            self.sent = {sender: self.encoders[sender].replica.vector for sender in self.sent}
 
 
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None]) -> None:
         self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
         self.last_round = run.rounds + topology.mixing_rounds(run, self.graph) - 1
-        self.honest, self.faulty = set(run.honest), bool(run.faults)
-        self._record, self._attack = record, attacks.find(run)
+        self.honest = set(run.honest)
+        self._record, self._attack, self._synthesis = record, attacks.find(run), synthesis.Delayed()
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
-        self.seats = {name: self._real(name) for name in run.members}
-        self._agents: dict[tuple[str, str], Seat | int | None] = {}
-        """By lost peer and host: the agent, or the round at which synthesis ends, or None if it failed."""
-        self._initial = self.seats[run.members[0]].participant.learner.model.clone()
+        self._lying_since: dict[tuple[str, str], int] = {}
+        """By lost peer and attacker: the round in which the attacker became the peer's host."""
+        self.seats = {name: self._seat(name) for name in run.members}
+        for name, seat in self.seats.items():
+            if will := seat.trainer.factory.will():
+                for neighbour in self.graph.neighbours[name]:
+                    self.seats[neighbour].trainer.factory.inherit(name, will)
+        self._initial = self.seats[run.members[0]].trainer.learner.model.clone()
         self._generator = torch.Generator().manual_seed(run.seed)
-        self._batched = cohort.suits([self.seats[name].participant.learner for name in self.seats.keys() - self._liars])
+        self._batched = cohort.suits([self.seats[name].trainer.learner for name in self.seats.keys() - self._liars])
         torch.manual_seed(run.seed)
 
-    def _real(self, name: str) -> Seat:
-        run, task = self.run, tasks.build(self.run, name)
-        if run.attack.kind == attacks.LABEL_FLIP and name not in run.honest:
-            task = attacks.simple.flipped(task)
-        seat = self._seat(
-            name, name, algorithms.create(task, run.training, (run.seed, run.members.index(name)), run.privacy)
-        )
-        if run.fill_in.method != "drop" and run.faults:
-            seat.factory = AgentFactory(run, self.graph, seat.participant)
-        return seat
-
-    def _seat(self, name: str, member: str, learner: Learner) -> Seat:
-        record = partial(self._record, name) if name == member and name in self.run.honest else lambda _: None
-        rule = oracles.create(self.run, self.graph.budget(name))
-        exact = self.run.network.codec == "float32"
-        encoder = None if exact else Encoder(len(learner.model), exact, learner.model.device)
-        return Seat(Participant(self.run, self.graph, name, learner, rule, record), member, encoder)
+    def _seat(self, name: str) -> Seat:
+        # Where nobody can be lost, remembering neighbours would only cost time.
+        run = self.run if self.run.faults else self.run.model_copy(update={"fill_in": FillIn(method="drop")})
+        flips = run.attack.kind == attacks.LABEL_FLIP and name not in self.honest
+        learner = make_learner(run, name, attacks.simple.flipped if flips else None)
+        return Seat(Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create))
 
     def play(self, round: int) -> None:
-        plan, disturbed = self.plan, bool(self.plan.current(round) or self.plan.current(round - 1))
-        if disturbed:
-            self._tend_agents(round)
-        working = [
-            seat
-            for seat in (*self.seats.values(), *(agent for agent in self._agents.values() if isinstance(agent, Seat)))
-            if seat.member not in self._liars
-            and not (disturbed and (plan.down(seat.member, round) or plan.idle(seat.member, round)))
-        ]
-        speakers = [self._speakers(seat, round, disturbed) for seat in working]
-        # As on real nodes, one with no live neighbour pauses.
-        turns = [(seat, heard) for seat, heard in zip(working, speakers, strict=True) if heard or len(self.seats) == 1]
-        real = [seat.participant.learner for seat, _ in turns if seat.member == seat.participant.name]
-        if self._batched and real and round < self.run.rounds:
-            cohort.prepare(real)
-        for seat, _ in turns:
-            seat.participant.step(round)
-            seat.round, seat.mixed = seat.mixed + 1, round
-            seat.send()
-        uphill = self._uphill(real) if self._attack and real else None
-        for seat, heard in turns:
-            halves = self._halves(seat, heard, uphill)
-            virtual = {name: member for name, member in heard.items() if member != name}
-            if seat.factory and seat.factory.memory.recording:
-                seat.factory.remember(round, {name: halves[name] for name in halves.keys() - virtual.keys()})
-            lags = {
-                name: round - self.seats[name].round
-                for name in halves.keys() - self._liars - virtual.keys()
-                if disturbed
-            }
-            seat.participant.mix(round, halves, virtual, lags, last=round == self.last_round)
-
-    def _speakers(self, seat: Seat, round: int, disturbed: bool) -> dict[str, str]:
-        """For each neighbour that `seat` hears in this round, the member that speaks for it."""
-        if not disturbed:
-            return {name: name for name in seat.participant.neighbours}
-        plan, here, heard = self.plan, seat.member, {}
-        for name in seat.participant.neighbours:
-            hidden, lost = plan.hidden(here, name, round), plan.lost(here, name, round)
-            self._report(seat, name, round, "lost" if lost else "suspected" if hidden else None)
-            if not hidden:
-                heard[name] = name
-            elif lost and (host := self._host(here, name, round)) and not plan.hidden(here, host, round):
-                running = isinstance(self._agents.get((name, host)), Seat)
-                if running and (host == here or self._may_fill_in(here, name)):
-                    heard[name] = host
-        return heard if any(member != here for member in heard.values()) or seat is not self.seats[here] else {}
-
-    def _report(self, seat: Seat, peer: str, round: int, state: str | None) -> None:
-        if seat.member == seat.participant.name and seat.absent.get(peer) != state:
-            self._record(seat.member, Event(round, state or "returned", peer, "an injected fault"))
-            seat.absent.pop(peer, None)
-            if state:
-                seat.absent[peer] = state
-
-    def _halves(self, seat: Seat, heard: dict[str, str], uphill: Tensor | None) -> dict[str, Tensor]:
-        halves, liars = {}, []
-        for name, member in heard.items():
-            speaker = self.seats[name] if member == name else self._agents[name, member]
-            assert isinstance(speaker, Seat)
-            if member in self._liars:
-                liars.append(name)
-            else:
-                halves[name] = speaker.sent
-        if liars and self._attack and uphill is not None:
-            victim, weight = seat.participant, self.graph.weight
-            before = victim.learner.model
-            scene = Scene(
-                self.run, victim.learner.half, before, dict(halves), liars, weight, uphill, self._initial, victim.rule
-            )
-            halves.update(
-                zip(liars, attacks.messages(self._attack, scene, self.run.attack.noise, self._generator), strict=True)
-            )
-        return halves
-
-    def _uphill(self, learners: list[Learner]) -> Tensor:
+        self.plan.advance(round)
+        self._synthesis.advance(round)
+        plain = Step(round, round < self.run.rounds, self.run.rounds)
+        steps = {name: plain._replace(duties=self._duties(name)) for name in self.seats if self._works(name, round)}
+        for name in sorted(steps.keys() & self._liars):
+            self._lie_for(steps.pop(name).duties, name, round)
+        for name in [name for name in steps if self.seats[name].away]:
+            self._catch_up(name, steps[name])
+        learners = [self.seats[name].trainer.learner for name in steps]
+        if self._batched and learners and plain.trains:
+            cohort.prepare(learners)
+        for name, step in steps.items():
+            self.seats[name].step(step)
         uphill = torch.zeros_like(self._initial)
-        for learner in learners:
+        for learner in learners if self._attack else ():
             uphill[: learner.flat.size].add_(learner.momentum)
-        return torch.nn.functional.normalize(uphill, dim=0)
+        uphill = torch.nn.functional.normalize(uphill, dim=0)
+        for name, step in steps.items():
+            self._mix(name, step, uphill)
+
+    def _works(self, name: str, round: int) -> bool:
+        """As on real nodes, one with no live neighbour pauses."""
+        seat, plan, neighbours = self.seats[name], self.plan, self.graph.neighbours[name]
+        if not plan.current and not seat.absent:
+            return True
+        if not plan.down(name):
+            for peer in neighbours:
+                self._report(name, peer, round)
+            if len(seat.absent) < len(neighbours) or not neighbours:
+                return not plan.idle(name)
+        seat.away += 1
+        return False
+
+    def _report(self, name: str, peer: str, round: int) -> None:
+        absent = self.seats[name].absent
+        state = "lost" if self.plan.lost(name, peer) else "suspected" if self.plan.hidden(name, peer) else None
+        if absent.get(peer) != state:
+            self._note(name, Event(round, state or "returned", peer, "an injected fault"))
+            absent.pop(peer, None)
+            if state:
+                absent[peer] = state
+
+    def _note(self, name: str, event: Event) -> None:
+        if name in self.honest:
+            self._record(name, event)
+
+    def _catch_up(self, name: str, step: Step) -> None:
+        seat = self.seats[name]
+        live = [peer for peer in self.graph.neighbours[name] if peer not in seat.absent]
+        ahead = [peer for peer in live if self.seats[peer].mixed > seat.mixed + 1 or peer in self._liars]
+        if catch_up.target([step.round] * len(ahead), len(live), seat.trainer.liars, starting=True, was_away=True):
+            halves = self._halves(name, {peer: peer for peer in ahead}, torch.zeros_like(self._initial))
+            seat.trainer.mix(step, Decision([], {}, {}, ahead, step), halves)
+            self._note(name, Event(step.round, "adopted", None, catch_up.explain(seat.away)))
+        seat.away, seat.mixed = 0, step.round - 1
+
+    def _mix(self, name: str, step: Step, uphill: Tensor) -> None:
+        speakers = self._speakers(name, step.round)
+        halves = self._halves(name, speakers, uphill)
+        virtual = {peer: member for peer, member in speakers.items() if member != peer}
+        lags = {
+            peer: 0 if member in self._liars else step.round - self.seats[member].round
+            for peer, member in speakers.items()
+        }
+        following = step if step.round < self.last_round else None
+        self.seats[name].trainer.mix(step, Decision([], lags, virtual, [], following), halves)
+
+    def _speakers(self, name: str, round: int) -> dict[str, str]:
+        """For each sender that the node or its agents hear in this round, the member that speaks for it."""
+        seat, plan, speakers = self.seats[name], self.plan, {}
+        if not plan.current:
+            return {peer: peer for peer in self.graph.neighbours[name]}
+        for peer in dict.fromkeys(each for sender in seat.sent for each in self.graph.neighbours[sender]):
+            host = self._host(name, peer) or peer
+            if name not in (peer, host) and not plan.hidden(name, host):
+                lying = round >= self._lying_since.get((peer, host), round) + synthesis.ROUNDS
+                if peer in self.seats[host].sent or lying or (peer == host and peer in self._liars):
+                    speakers[peer] = host
+        return speakers
+
+    def _halves(self, name: str, speakers: dict[str, str], uphill: Tensor) -> dict[str, Tensor]:
+        halves = {peer: self.seats[member].sent[peer] for peer, member in speakers.items() if member not in self._liars}
+        if self._attack and (liars := [peer for peer in speakers if peer not in halves]):
+            victim, weight = self.seats[name].trainer.node, self.graph.weight
+            half, before = victim.learner.half, victim.learner.model
+            scene = Scene(self.run, half, before, dict(halves), liars, weight, uphill, self._initial, victim.rule)
+            lies = attacks.messages(self._attack, scene, self.run.attack.noise, self._generator)
+            halves.update(zip(liars, lies, strict=True))
+        return halves
 
     # Virtual agents
 
-    def _host(self, observer: str, peer: str, round: int) -> str | None:
-        return hosts.rightful(self.graph, peer, lambda host: self.plan.lost(observer, host, round))
-
-    def _may_fill_in(self, observer: str, peer: str) -> bool:
-        factory = self.seats[observer].factory
-        return factory is not None and factory.allows(peer)
-
-    def _tend_agents(self, round: int) -> None:
-        duties = {
-            (peer, host)
-            for host, seat in self.seats.items()
-            if seat.factory and not self.plan.down(host, round)
-            for peer in seat.participant.neighbours
-            if self.plan.lost(host, peer, round) and self._host(host, peer, round) == host
-        }
-        for peer, host in sorted(self._agents.keys() - duties):
-            if isinstance(self._agents.pop((peer, host)), Seat) and not self.plan.down(host, round):
-                self._record(host, Event(round, "agent-retired", peer, "it is no longer this node's to stand in for"))
-        for peer, host in sorted(duties):
-            if self._agents.setdefault((peer, host), round + SYNTHESIS_ROUNDS) == round:
-                self._agents[peer, host] = self._start_agent(peer, host, round)
-
-    def _start_agent(self, peer: str, host: str, round: int) -> Seat | None:
-        factory, lost = self.seats[host].factory, self.seats[peer].factory
-        assert factory and lost
-        if host in self._liars:
-            self._record(host, Event(round, "agent-started", peer, "by an attacker"))
-            return self._seat(peer, host, self.seats[host].participant.learner)  # The attack speaks for it.
-        try:
-            if not self._may_fill_in(host, peer):
-                raise Unfit("it refused, or it was not trusted")
-            if text := lost.will():
-                factory.inherit(peer, text)
-            learner = factory.prepare(peer)()
-        except Unfit as reason:
-            self._record(host, Event(round, "no-agent", peer, str(reason)))
+    def _host(self, observer: str, peer: str) -> str | None:
+        """Who `observer` takes to be the host of `peer`'s agent, if it accepts one."""
+        unfit = self.run.fill_in.method == "drop" or peer in self.run.refusers
+        if not self.plan.lost(observer, peer) or unfit or peer in self.seats[observer].trainer.factory.unfit():
             return None
-        self._record(host, Event(round, "agent-started", peer, f"by the {self.run.fill_in.method} method"))
-        return self._seat(peer, host, factory.wake(learner))
+        return hosts.rightful(self.graph, peer, partial(self.plan.lost, observer))
+
+    def _duties(self, name: str) -> frozenset[str]:
+        return frozenset(peer for peer in self.seats[name].absent if self._host(name, peer) == name)
+
+    def _lie_for(self, duties: frozenset[str], liar: str, round: int) -> None:
+        """An attacker makes no agent. The attack speaks in its place."""
+        for peer in self.graph.neighbours[liar]:
+            if peer not in duties:
+                self._lying_since.pop((peer, liar), None)
+            elif self._lying_since.setdefault((peer, liar), round) + synthesis.ROUNDS == round:
+                self._record(liar, Event(round, "agent-started", peer, "by an attacker"))

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from phalanx.aggregation.rtc import remaining
-from phalanx.aggregation.rule import SLACK, Geometry, Rule, Weighing, clip
+from phalanx.aggregation.rule import Geometry, Rule, Weighing, clip
+from phalanx.run.topology import SLACK
 
 
 class SelfCentredClipping(Rule):

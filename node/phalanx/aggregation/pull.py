@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from phalanx.aggregation import doubt
-from phalanx.aggregation.rule import SLACK, TINY, Geometry, weighted_median
+from phalanx.aggregation.rule import TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
+from phalanx.run.topology import SLACK
 
 LEAST_BUDGET = 0.2
 """Liars with no more than this share of the weight gain little that way, and the discount would only add noise."""

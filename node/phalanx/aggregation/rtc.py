@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx.aggregation.rule import SLACK, Geometry, Rule, Weighing, clip
+from phalanx.aggregation.rule import Geometry, Rule, Weighing, clip
 from phalanx.aggregation.vectors import Array
+from phalanx.run.topology import SLACK
 
 
 def remaining(distances: Array, weights: Array, delta_max: float) -> NDArray[np.bool_]:

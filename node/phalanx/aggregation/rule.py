@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.aggregation.vectors import Array, Offsets
+from phalanx.run.topology import most_liars
 
 TINY = 1e-30
 """Stands in for a zero denominator: equal models are at distance 0."""
-SLACK = 1e-6
-"""Budgets are this much larger, so that three float32 weights of 0.1 fit a budget of 0.3."""
 
 
 Verdicts = dict[str, float | None]
@@ -116,7 +115,7 @@ class Rule:
 
     def liars(self, around: Geometry) -> int:
         """The most neighbours that fit in the budget, for rules that count instead of weighing."""
-        return int((np.sort(around.weights).cumsum() <= self.delta_max * (1 + SLACK)).sum())
+        return most_liars(around.weights.tolist(), self.delta_max)
 
     def mix(
         self,

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from phalanx.aggregation import doubt
-from phalanx.aggregation.rule import SLACK, TINY, Geometry, weighted_median
+from phalanx.aggregation.rule import TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
+from phalanx.run.limits import MAX_AGE
+from phalanx.run.topology import SLACK
 
 TOLERANCE = 1.5
 """How far from the median a neighbour's work may be, in spreads."""
@@ -26,7 +28,6 @@ Elsewhere the median is safe, and an honest site with a far larger loss would fa
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
 PATH_DECAY, PATH_SHARE = 0.97, 0.1
-MAX_LAG = 30
 HEALING = 0.04
 """Edges per round by which neighbours that have come back count as settled."""
 NODE = ""
@@ -80,7 +81,7 @@ class WorkBooks:
         work = shrink * along
         if any(around.lags):
             # A stale model trails by up to twice its lag in moves. A liar gains a slowdown, not a halt.
-            work = np.minimum(work + 2 * np.minimum(around.lags, MAX_LAG) * moved, np.maximum(work, 0.0))
+            work = np.minimum(work + 2 * np.minimum(around.lags, MAX_AGE) * moved, np.maximum(work, 0.0))
         work, trust = np.concatenate((work, (0.0,))), np.concatenate((trust, (1.0,)))
         masses = self._weights * trust
         excess = np.where(self._excess > 0, SURPLUS_DECAY, DEFICIT_DECAY) * self._excess

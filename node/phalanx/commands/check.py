@@ -12,9 +12,10 @@ from phalanx.errors import PhalanxError, Violation
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import evaluate
 from phalanx.learning.learner import Learner
+from phalanx.protocol import handshake
 from phalanx.run import topology
 from phalanx.run.config import Run
-from phalanx.transport import channels, handshake
+from phalanx.transport import channels
 from phalanx.transport.links import knock
 from phalanx.v1 import peer_pb2 as pb
 

@@ -85,8 +85,7 @@ def run(
     from phalanx.daemon.node import Node
 
     process.tune_allocator()
-    with lock.occupy(here.folder):
-        result = process.serve(Node(here.run, here.identity, here.folder), here.listen, here.folder, metrics)
+    result = process.serve(lambda: Node(here.run, here.identity, here.folder), here.listen, metrics)
     if result.state == "stranded":
         raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
     if result.epsilon is not None:

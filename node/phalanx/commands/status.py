@@ -16,7 +16,7 @@ from phalanx.store import lock
 
 STALE_SECONDS = 10.0
 RUNNING = ("starting", "training", "alone")
-COLOURS = {"alive": "green", "suspected": "yellow", "lost": "red"}
+COLOURS = {"alive": "green", "suspected": "yellow", "lost": "red", "stalled": "red"}
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -52,7 +52,10 @@ def _draw(nodes: list[dict[str, Any]]) -> Group:
 
 
 def _headline(node: dict[str, Any]) -> Text:
-    parts = [f"{node['node']}: {node['state']}", f"round {node['round']} of {node['rounds']}"]
+    parts = [
+        f"{node['node']}: {node['state']}",
+        f"round {node['round']}" + (f" of {node['rounds']}" if node["rounds"] else ""),
+    ]
     for key, form in (
         ("accuracy", "accuracy {:.1%}"),
         ("loss", "loss {:.4g}"),
@@ -60,11 +63,13 @@ def _headline(node: dict[str, Any]) -> Text:
     ):
         if node[key] is not None:
             parts.append(form.format(node[key]))
+    if node["state"] in RUNNING and node.get("waiting_for"):
+        parts.append(f"waiting for {' and '.join(node['waiting_for'])}")
     return Text(", ".join(parts), "bold")
 
 
 def _neighbours(node: dict[str, Any]) -> Table:
-    table = Table("neighbour", "state", "lag", "clipped", "removed", "", box=None)
+    table = Table("neighbour", "state", "lag", "waited", "clipped", "removed", "", box=None)
     for name, each in node["neighbours"].items():
         rounds = max(1, each["mixed"] + each["clipped"] + each["removed"])
         notes = ["DISTRUSTED"] * each["distrusted"] + [f"agent at {each['agent_at']}"] * bool(each["agent_at"])
@@ -72,6 +77,7 @@ def _neighbours(node: dict[str, Any]) -> Table:
             Text(name),
             Text(each["state"], COLOURS.get(each["state"], "")),
             "" if each["lag"] is None else str(each["lag"]),
+            f"{each.get('waited_seconds', 0):.0f} s",
             f"{each['clipped'] / rounds:.0%}",
             f"{each['removed'] / rounds:.0%}",
             Text(", ".join(notes) or each["trouble"] or "", "red" if each["distrusted"] else ""),

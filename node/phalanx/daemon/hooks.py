@@ -1,19 +1,20 @@
 """Where a launcher plugs into a node, to watch it, to inject faults or to make it lie."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from phalanx.daemon.trainer import Frames, Trainer
+from torch import Tensor
+
+from phalanx.daemon.communicator import Communicator
 from phalanx.learning.task import Task
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.run.config import Phase
-
-if TYPE_CHECKING:
-    from phalanx.daemon.node import Node
+from phalanx.training.feeds import Address, Feeds
+from phalanx.training.trainer import Trainer
 
 
 class Hooks:
-    """Each does nothing unless overridden. They may be called from the event loop or from the worker thread."""
+    """Each does nothing unless overridden. They may be called from the event loop or from the worker."""
 
     gate: Callable[[str], Awaitable[None]] | None = None
     """Awaited with a member's name before anything from that member is looked at."""
@@ -22,18 +23,21 @@ class Hooks:
         """The task that the node will train on."""
         return task
 
-    def outgoing(self, trainer: Trainer, round: int, frames: Frames) -> Frames:
-        """The frames that the node will send."""
-        return frames
+    def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
+        """What the node will send, and to whom."""
+        return {(sender, None): half for sender, half in halves.items()}
 
-    def attach(self, node: "Node") -> None:
-        """The node is listening, and its event loop is running."""
+    def attach(self, communicator: Communicator) -> None:
+        """The node is listening. This is called on its event loop."""
 
     def phase(self, round: int, phase: Phase) -> None:
         """The round has reached this phase. Blocking in any but "send" delays the round but not heartbeats."""
 
     def event(self, event: Event) -> None:
         """The node recorded an event."""
+
+    def overdue(self, members: list[str]) -> None:
+        """The node has been waiting for these members for some seconds."""
 
     def metrics(self, values: dict[str, Any]) -> None:
         """The node evaluated its model."""

@@ -12,8 +12,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from phalanx.daemon.node import Node
+from phalanx.daemon.communicator import Communicator
+from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
+from phalanx.protocol.horizon import ENDLESS
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Goodbye
 from phalanx.store import lock
@@ -21,47 +23,47 @@ from phalanx.store import lock
 SECONDS = 1.0
 
 
-def snapshot(node: Node) -> dict[str, Any]:
-    """For the event loop."""
-    rounds, participant = node.exchange.rounds, node.trainer.node
+def snapshot(communicator: Communicator) -> dict[str, Any]:
+    core, barrier, progress = communicator.core, communicator.core.barrier, communicator.progress
     neighbours = {}
-    for name in rounds.neighbours:
-        source, (mixed, clipped, removed) = rounds.sources[name], participant.tally[name]
+    for name in barrier.neighbours:
+        source, (mixed, clipped, removed) = barrier.sources[name], progress.tally[name]
+        heard = source.inbox.newest >= 0 and barrier.alive(source)
         neighbours[name] = {
-            "state": rounds.membership[name].state.value,
-            "lag": max(0, rounds.round - source.inbox.newest)
-            if source.inbox.newest >= 0 and rounds.alive(source)
-            else None,
+            "state": core.membership[name].state.value,
+            "lag": max(0, barrier.round - source.inbox.newest) if heard else None,
+            "waited_seconds": core.membership[name].waited,
             "mixed": mixed,
             "clipped": clipped,
             "removed": removed,
-            "say": participant.say.get(name),
-            "distrusted": name in participant.distrusted,
-            "agent_at": node.name
-            if name in node.trainer.agents.running
-            else source.member
-            if source.member != name
-            else None,
-            "trouble": node.exchange.links.trouble.get(name),
+            "say": progress.say.get(name),
+            "distrusted": name in progress.distrusted,
+            "agent_at": core.name if name in progress.agents else source.member if source.member != name else None,
+            "trouble": communicator.links.trouble.get(name),
         }
     return {
-        "node": node.name,
-        "state": "starting" if not rounds.started else "training" if rounds.alone_since is None else "alone",
-        "round": min(node.round, node.config.rounds),
-        "rounds": node.config.rounds,
-        "accuracy": node.score.accuracy,
-        "loss": node.score.loss,
-        "rounds_per_second": node.timing.rounds_per_second,
-        "bytes_sent": node.exchange.links.bytes_sent,
-        "seconds": dict(node.timing.phases),
+        "node": core.name,
+        "state": "starting" if not core.started else "training" if barrier.alone_since is None else "alone",
+        "round": progress.round,
+        "rounds": core.horizon.round if core.horizon.round < ENDLESS else None,
+        "waiting_for": core.awaited,
+        "accuracy": progress.score.accuracy,
+        "loss": progress.score.loss,
+        "rounds_per_second": progress.rounds_per_second,
+        "bytes_sent": communicator.links.bytes_sent,
+        "seconds": progress.seconds,
         "neighbours": neighbours,
     }
 
 
 class Monitor(Collector):
-    def __init__(self, node: Node, folder: Path) -> None:
-        self._node, self._folder = node, folder
-        self._latest = snapshot(node)
+    """`start` and `close` are for the event loop."""
+
+    def __init__(self, communicator: Communicator, folder: Path) -> None:
+        self._communicator, self._folder = communicator, folder
+        self._latest = snapshot(communicator)
+        self._closing = asyncio.Event()
+        self._watching: asyncio.Task[None] | None = None
 
     def serve_metrics(self, address: str) -> None:
         """`address` is HOST:PORT, or a port on loopback."""
@@ -73,18 +75,26 @@ class Monitor(Collector):
         except (OSError, ValueError, OverflowError) as error:
             raise PhalanxError(f"cannot serve metrics on {address}: {error}") from None
 
-    async def watch(self) -> None:
+    def start(self) -> None:
+        self._watching = asyncio.create_task(self._watch())
+
+    async def close(self, state: str, progress: Progress) -> None:
+        self._closing.set()
+        if self._watching:
+            await self._watching
+        self._communicator.progress = progress
+        self._latest = snapshot(self._communicator) | {"state": state, "waiting_for": []}
+        self._write()
+
+    async def _watch(self) -> None:
         """Keep status.json fresh, and notice `phalanx leave`."""
-        while True:
-            self._latest = snapshot(self._node)
+        while not self._closing.is_set():
+            self._latest = snapshot(self._communicator)
             await asyncio.to_thread(self._write)
             if lock.has_left(self._folder):
-                self._node.exchange.stop(Goodbye.LEAVING)
-            await asyncio.sleep(SECONDS)
-
-    def close(self, state: str) -> None:
-        self._latest = snapshot(self._node) | {"state": state}
-        self._write()
+                self._communicator.stop(Goodbye.LEAVING)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), SECONDS)
 
     def _write(self) -> None:
         # Not synced to disk: it is stale within a second anyway.
@@ -109,13 +119,14 @@ class Monitor(Collector):
         )
         lags = GaugeMetricFamily("phalanx_neighbour_lag_rounds", "The age of its newest frame.", labels=["peer"])
         says = GaugeMetricFamily("phalanx_neighbour_say_ratio", "How much the rule has lately kept.", labels=["peer"])
+        waits = CounterMetricFamily("phalanx_neighbour_waited_seconds", "Time spent waiting for it.", labels=["peer"])
         verdicts = CounterMetricFamily("phalanx_verdicts", "Rounds, by what the rule did.", labels=["peer", "verdict"])
         for peer, each in now["neighbours"].items():
             for state in State:
                 states.add_metric([peer, state.value], float(each["state"] == state.value))
-            for family, key in ((lags, "lag"), (says, "say")):
+            for family, key in ((lags, "lag"), (says, "say"), (waits, "waited_seconds")):
                 if each[key] is not None:
                     family.add_metric([peer], each[key])
             for verdict in ("mixed", "clipped", "removed"):
                 verdicts.add_metric([peer, verdict], each[verdict])
-        yield from (phases, states, lags, says, verdicts)
+        yield from (phases, states, lags, says, waits, verdicts)

@@ -1,6 +1,5 @@
 """Running a node as a process of its own. Only here may process-wide settings change."""
 
-import asyncio
 import contextlib
 import ctypes
 import gc
@@ -8,11 +7,8 @@ import os
 import platform
 import signal
 import sys
-from pathlib import Path
+from collections.abc import Callable
 
-import uvloop
-
-from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.node import Node
 from phalanx.store.results import Result
 
@@ -34,34 +30,19 @@ def _schedule_as_batch() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def serve(node: Node, listen: str | None, folder: Path, metrics: str | None = None) -> Result:
-    """Run `node` to its end. SIGTERM or Ctrl-C makes it save and stop; a second one ends it at once."""
+def serve(build: Callable[[], Node], listen: str | None, metrics: str | None = None) -> Result:
+    """Build a node and run it to its end. SIGTERM or Ctrl-C makes it save and stop; a second one ends it at once."""
 
-    async def main() -> Result:
-        loop = asyncio.get_running_loop()
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        node.stop()
 
-        def stop(number: signal.Signals) -> None:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
-            node.exchange.stop()
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                loop.add_signal_handler(number, stop, number)
-
-        watching = asyncio.create_task(monitor.watch())
-        try:
-            return await node.run(listen)
-        finally:
-            watching.cancel()
-
-    _schedule_as_batch()
-    monitor, state = Monitor(node, folder), "failed"
-    if metrics:
-        monitor.serve_metrics(metrics)
+    _schedule_as_batch()  # Threads that start later inherit it.
+    node = build()
+    if metrics and node.monitor:
+        node.monitor.serve_metrics(metrics)
     gc.freeze()  # A full collection over torch's own objects would stall a round.
-    try:
-        state = (result := uvloop.run(main())).state
-    finally:
-        monitor.close(state)
-    return result
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, stop)
+    return node.run(listen)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from phalanx.learning.algorithms.dsgd import Dsgd
 from phalanx.learning.learner import Learner
+from phalanx.run.limits import OPENING_ROUNDS
 
-WINDOW_OF_ROUND = (0, 1, 2, 2, 3, 3, 3, 3)
-"""Later rounds say little: the models have drifted apart, and the gradients are small."""
+WINDOW_OF_ROUND = tuple(round.bit_length() for round in range(OPENING_ROUNDS))
+"""Each window is as long as all those before it."""
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Rounds and membership as state machines. Nothing here does I/O, and time is always an argument."""
+"""The whole protocol, as one state machine: `core.Core`. Nothing here does I/O, and time is always an argument."""

@@ -1,49 +1,36 @@
 """One sender's frames, between their arrival and the round that uses them."""
 
-from collections import deque
-
 from phalanx.errors import Violation
 from phalanx.protocol.messages import Frame
 
-MIN_FRAMES = 3
-MAX_FRAMES = 64
-MAX_BYTES = 32 << 20
-
 
 class Inbox:
-    """A bounded queue of frames that each build on the one before.
+    """A queue of at most `window` frames that each build on the one before. It begins with a full frame."""
 
-    It holds MIN_FRAMES whatever their size, and more up to MAX_FRAMES and MAX_BYTES. Changes that do not
-    fit are discarded, and once there is room again the sender is asked for a full frame.
-    """
-
-    def __init__(self) -> None:
-        self.frames: deque[Frame] = deque()
+    def __init__(self, window: int) -> None:
+        self.frames: list[Frame] = []
         self.newest = -1
-        """The round of the last frame to arrive, kept or not."""
+        """The round of the last frame to arrive."""
+        self.until = 0
+        """What that frame said of the run's length."""
+        self.applied = -1
+        """The round of the last frame to be taken."""
+        self._window = window
         self._sequence: int | None = None
-        """What the next change must build on. None while only a full frame will do."""
-        self._discarded = 0
-        self._asked = False
-
-    def restart(self) -> None:
-        """A new link has opened. It begins with a full frame."""
-        self.frames.clear()
-        self.newest, self._sequence, self._discarded, self._asked = -1, None, 0, False
+        self._taken = self._unacknowledged = 0
 
     def put(self, frame: Frame) -> None:
-        """Raises Violation for a change that repeats or skips one."""
-        if frame.base and self._sequence not in (None, frame.base):
+        """Raises Violation for a change that repeats or skips one, or that there is no room for."""
+        if frame.base and self._sequence is None:
+            return  # It was sent before this node asked for a full frame.
+        if frame.base not in (0, self._sequence):
             raise Violation(f"frame {frame.sequence} builds on {frame.base}, but {self._sequence} came last")
-        self.newest = frame.round
-        if not frame.base:
-            if self._full():
-                self.frames.clear()
-            self._discarded, self._asked = 0, False
-        elif self._sequence is None or self._full():
-            self._sequence, self._discarded = None, self._discarded + 1
-            return
-        self._sequence = frame.sequence
+        if len(self.frames) >= self._window:
+            # A Resync opens a new window, which begins with a full frame and makes the old one needless.
+            self.frames = _from_last_full(self.frames) if frame.base else []
+            if len(self.frames) >= self._window:
+                raise Violation(f"it sent more than {self._window} frames that were not yet used")
+        self.newest, self.until, self._sequence = frame.round, frame.until, frame.sequence
         self.frames.append(frame)
 
     def take(self, round: int) -> list[Frame]:
@@ -52,22 +39,26 @@ class Inbox:
         A sender in lockstep may be one round ahead, and that frame stays for the next round.
         Any other sender gives its newest.
         """
-        frames = list(self.frames)
-        self.frames.clear()
-        if len(frames) > 1 and frames[-1].round == round + 1 and frames[-2].round == round:
+        frames, self.frames = self.frames, []
+        before = frames[-2].round if len(frames) > 1 else self.applied
+        if frames and frames[-1].round == round + 1 and before == round:
             self.frames.append(frames.pop())
-        last_full = max((index for index, frame in enumerate(frames) if not frame.base), default=0)
-        return frames[last_full:]
+        if frames:
+            self.applied, self._taken = frames[-1].round, frames[-1].sequence
+            self._unacknowledged += len(frames)
+        return frames if len(frames) < 2 else _from_last_full(frames)
 
-    def wants_full_frame(self) -> bool:
-        """True once when changes were discarded and there is room again, and again if that goes unanswered."""
-        if self._discarded < (MAX_FRAMES if self._asked else 1) or self._full():
-            return False
-        self._discarded, self._asked = 0, True
-        return True
+    def crowded(self) -> bool:
+        """Whether taking the frames would earn their sender an acknowledgement."""
+        return 2 * (len(self.frames) + self._unacknowledged) >= self._window
 
-    def _full(self) -> bool:
-        count = len(self.frames)
-        if count < MIN_FRAMES:
-            return False
-        return count >= MAX_FRAMES or sum(len(chunk) for frame in self.frames for chunk in frame.chunks) >= MAX_BYTES
+    def acknowledge(self) -> int | None:
+        """The last sequence that was taken, once for every half of a window."""
+        if 2 * self._unacknowledged < self._window:
+            return None
+        self._unacknowledged = 0
+        return self._taken
+
+
+def _from_last_full(frames: list[Frame]) -> list[Frame]:
+    return frames[max((index for index, frame in enumerate(frames) if not frame.base), default=0) :]

@@ -1,4 +1,4 @@
-"""What the state machines take in and give out."""
+"""What members say to each other. peer.proto describes the fields."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,16 +12,29 @@ class Frame(NamedTuple):
     round: int
     sequence: int
     base: int
+    until: int
     chunks: list[bytes]
+
+
+class ChunkSizes(NamedTuple):
+    """The length in bytes of each chunk of the two kinds of frame."""
+
+    change: list[int]
+    full: list[int]
+
+    @property
+    def window(self) -> int:
+        """How many frames may be on their way, or waiting to be used. Small ones are acknowledged less often."""
+        return max(4, min(32, (256 << 10) // sum(self.change)))
 
 
 @dataclass(frozen=True)
 class Status:
-    """A heartbeat. peer.proto describes the fields. Those left out of comparisons are not worth sending early."""
+    """A heartbeat. The fields that are left out of comparisons are not worth sending early."""
 
     round: int = field(default=0, compare=False)
     started: bool = False
-    reach: int = 0
+    linked_hops: int = 0
     waiting: bool = field(default=False, compare=False)
 
 
@@ -32,24 +45,29 @@ class Goodbye(Enum):
 
 
 @dataclass(frozen=True)
-class Event:
-    """Something that this node observed, about `peer` or about itself."""
-
-    round: int
-    kind: str
-    peer: str | None
-    reason: str
+class Resync:
+    sender: str
 
 
 @dataclass(frozen=True)
-class Decision:
-    """How a round ends."""
+class Taken:
+    sender: str
+    sequence: int = field(compare=False)
 
-    round: int
-    frames: list[Frame]
-    """To be applied to their senders' replicas, in this order."""
-    present: list[str]
-    """The senders whose replicas are then fit to mix."""
-    virtual: dict[str, str]
-    """Those of them that are virtual agents, with their hosts."""
-    next_round: int
+
+@dataclass(frozen=True)
+class Ping:
+    number: int
+
+
+@dataclass(frozen=True)
+class Pong:
+    number: int
+
+
+@dataclass(frozen=True)
+class Will:
+    text: bytes
+
+
+Control = Status | Goodbye | Resync | Taken | Ping | Pong | Will

@@ -8,7 +8,9 @@ MIN_DEADLINE = 2.0
 DEADLINE_ROUNDS = 4
 """The adaptive deadline is this many typical rounds."""
 EXTENSION = 3
-"""Heartbeats can stretch a wait to this many deadlines."""
+"""A member that is itself held up is waited for this many times as long."""
+SLOWEST_LINK = 10_000
+"""Bytes a second. Each byte of a frame that arrives lengthens the wait for it as if the link were this slow."""
 MAX_ROUND_TRIP = 0.5
 """Seconds of network delay that are never held against a neighbour."""
 
@@ -21,17 +23,21 @@ FORGIVEN_PER_SECOND = 0.1
 
 
 class Deadline:
-    """A fixed timeout, or one that follows the length of recent rounds."""
+    """A fixed timeout, or one that follows the length of recent rounds and of the current one's parts."""
 
     def __init__(self, fixed: float | None) -> None:
-        self.seconds = fixed or MIN_DEADLINE
-        self._adaptive = fixed is None
+        self.work = 0.0
+        """The seconds that this node's own work took in the current round, as its neighbours' is likely to."""
+        self.transfer = 0.0
+        """The seconds that the median member's latest frame has been taking to arrive."""
+        self._fixed = fixed
         self._recent: deque[float] = deque([0.0], maxlen=5)
 
-    def note_work(self, seconds: float) -> None:
-        """This node's own work took that long in the current round, and its neighbours' is likely to."""
-        if self._adaptive:
-            self.seconds = max(MIN_DEADLINE, DEADLINE_ROUNDS * max(seconds, median_high(self._recent)))
+    @property
+    def seconds(self) -> float:
+        return self._fixed or max(
+            MIN_DEADLINE, DEADLINE_ROUNDS * max(self.work, self.transfer, median_high(self._recent))
+        )
 
     def note_round(self, seconds: float) -> None:
         self._recent.append(seconds)

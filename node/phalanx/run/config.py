@@ -97,12 +97,12 @@ class Network(Section):
     """regular: the neighbours of each node."""
     codec: Literal["int8", "float32"] = "int8"
     """int8 sends quantised changes, and float32 the exact model."""
-    wait: Literal["adaptive", "all"] = "adaptive"
-    """"all" is strict lockstep among live nodes, so a slow or mute one holds up the run."""
+    wait: Literal["all", "adaptive"] = "all"
+    """all waits for every live member. adaptive keeps the pace instead, at a cost in accuracy."""
     round_timeout: Seconds | None = None
     """The deadline in seconds. Left out, it is four typical rounds and at least 2 s."""
     patience: Seconds = 600.0
-    """Seconds to wait for every member before starting, and for any neighbour when alone."""
+    """Seconds to wait for every member before starting, for a live one's frame, and for any when alone."""
     lost_after_rounds: Count = 10
     """A suspected peer is lost after this many rounds,"""
     lost_after_seconds: Seconds = 30.0
@@ -236,7 +236,7 @@ class Run(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """For the initial model, the graph, the partition and the batches."""
     rounds: int = Field(default=300, ge=1, lt=2**48)
-    """Sites need not agree on it."""
+    """A site that has fewer than its neighbours stays with them, for up to ten times its own."""
     revision: int = Field(default=0, ge=0, lt=2**32)
     """Raise it by one with each change of peers, certificates or edges."""
     task: TaskSection = TaskSection()
@@ -258,9 +258,14 @@ class Run(Section):
         """Whether this is one site's view of the run, in which a data file is all its own."""
         return self._on_site
 
+    @property
+    def refusers(self) -> set[str]:
+        """The members that want no agent."""
+        return {peer.name for peer in self.peers if not peer.fill_in}
+
     def with_peers(self, peers: list[PeerEntry]) -> Self:
         """The run as a launcher places it. A member that refuses fill-in still does."""
-        refusers = {peer.name for peer in self.peers if not peer.fill_in}
+        refusers = self.refusers
         return self.model_copy(
             update={"peers": [peer.model_copy(update={"fill_in": peer.name not in refusers}) for peer in peers]}
         )

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import networkx as nx
 import numpy as np
@@ -13,8 +14,13 @@ from phalanx.errors import PhalanxError, unknown
 from phalanx.run.config import Network, Run, name_order
 
 DRAWS = 200
-SLACK = 1e-9
-"""Sums of weights are compared with this tolerance, so that three edges of 0.1 fit a budget of 0.3."""
+SLACK = 1e-6
+"""Budgets are larger by this share, so that three float32 weights of 0.1 fit a budget of 0.3."""
+
+
+def most_liars(weights: Iterable[float], budget: float) -> int:
+    """How many of the neighbours with these weights can lie without exceeding `budget`."""
+    return sum(total <= budget * (1 + SLACK) for total in accumulate(sorted(weights)))
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,14 @@ class Topology:
         """The weight of every edge, by equation 15 of Yang and Ghaderi. A node keeps the rest for itself."""
         return 1 / (1 + max(map(len, self.neighbours.values())))
 
-    def reach(self, node: str) -> int:
-        """The number of hops from `node` to the farthest member."""
-        hops: dict[str, int] = nx.single_source_shortest_path_length(nx.from_dict_of_lists(self.neighbours), node)
-        return max(hops.values())
+    @cached_property
+    def diameter(self) -> int:
+        """The most hops between any two members."""
+        return int(nx.diameter(nx.from_dict_of_lists(self.neighbours)))
+
+    def liars(self, node: str) -> int:
+        """How many of `node`'s neighbours may be lying."""
+        return most_liars([self.weight] * len(self.neighbours[node]), self.budget(node))
 
     def outside(self, node: str, neighbour: str) -> float:
         """The share of the two closed neighbourhoods that they do not have in common: 0 in a complete graph."""

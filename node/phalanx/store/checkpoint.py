@@ -58,6 +58,10 @@ class Store:
         for path in earlier[self._kept - 1 :]:
             path.unlink()
 
+    def clear(self) -> None:
+        for path in self._paths():
+            path.unlink()
+
     def load(self, report_damage: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever written.
 

@@ -1,13 +1,14 @@
-"""How commands on a site's machine find its running node: a lock and two small files in its folder."""
+"""Who may use a node's folder, and who has left the run: a lock and a few small files."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from phalanx.errors import PhalanxError
+from phalanx.store import files
 
-LOCK, LEFT, STATUS = ".lock", "left", "status.json"
+LOCK, LEFT, DEPARTED, STATUS = ".lock", "left", "departed", "status.json"
 
 
 def home(run_file: Path) -> Path:
@@ -31,6 +32,17 @@ def occupy(folder: Path) -> Iterator[None]:
 
 def has_left(folder: Path) -> bool:
     return (folder / LEFT).exists()
+
+
+def departed(folder: Path) -> list[str]:
+    """The other members that have withdrawn."""
+    path = folder / DEPARTED
+    return path.read_text(encoding="utf-8").split() if path.exists() else []
+
+
+def note_departed(folder: Path, members: Iterable[str]) -> None:
+    with files.replacing(folder / DEPARTED) as scratch:
+        scratch.write_text("".join(f"{member}\n" for member in sorted(members)), encoding="utf-8")
 
 
 def withdraw(folder: Path) -> bool:

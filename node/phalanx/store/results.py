@@ -14,14 +14,14 @@ from phalanx.store import checkpoint, files
 from phalanx.training.participant import Participant
 
 MODEL = "model.safetensors"
-Ending = Literal["finished", "stranded", "stopped"]
+State = Literal["finished", "stranded", "stopped"]
 
 
 @dataclass(frozen=True)
 class Result:
     """The contents of result.json. A node is "stranded" when it ended early for want of neighbours."""
 
-    state: Ending
+    state: State
     round: int
     score: Score = field(default_factory=Score)
     alone: Score | None = None
@@ -30,6 +30,12 @@ class Result:
     rounds_per_second: float | None = None
     longest_round_seconds: float | None = None
     bytes_sent: int | None = None
+
+
+def evaluation_due(run: Run, before: int, after: int) -> bool:
+    """Whether an evaluation falls between these two rounds."""
+    every = run.training.evaluate_every or math.ceil(run.rounds / 20)
+    return after // every > before // every
 
 
 def measure(node: Participant, round: int, rows: float) -> tuple[Score, dict[str, Any]]:
@@ -72,7 +78,7 @@ def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
     files.write_json(folder / "result.json", asdict(result))
 
 
-def finished(folder: Path, round: int) -> bool:
-    """Whether `folder` holds the results of a run that ended at `round`."""
+def finished(folder: Path, run: Run) -> bool:
+    """Whether `folder` holds the results of all of the run's rounds."""
     path = folder / "result.json"
-    return path.exists() and json.loads(path.read_bytes()).get("round") == round
+    return path.exists() and json.loads(path.read_bytes())["round"] >= run.rounds

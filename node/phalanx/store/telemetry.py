@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.errors import PhalanxError
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 
 log = logging.getLogger("phalanx")
 WARM_UP_ROUNDS = 3

@@ -44,34 +44,33 @@ class Still(Learner):
 
 class AgentFactory:
     def __init__(self, run: Run, graph: Topology, node: Participant) -> None:
-        self._run, self._graph, self._node, self._method = run, graph, node, run.fill_in.method
-        refusers = {peer.name for peer in run.peers if not peer.fill_in}
+        self._run, self._graph, self._node, self.method = run, graph, node, run.fill_in.method
+        refusers = run.refusers
         # If not all fit in memory, keep those whose agents this node is likeliest to host.
         peers = sorted(
             set(node.neighbours) - refusers, key=lambda peer: (hosts.order(graph, peer).index(node.name), peer)
         )
-        latest = self._method in FROM_LAST_MESSAGE
-        needed = latest or self._method == "prototype"
+        latest = self.method in FROM_LAST_MESSAGE
+        needed = latest or self.method == "prototype"
         self.memory = Memory(node.learner, peers if needed else [], run.fill_in.memory_mb * 1e6, latest)
         self._wills: dict[str, bytes] = {}
-        self._refusers, self._barred = refusers, set[str]()
+        self._refusers, self._excluded = refusers, set[str]()
         self._changed = False
 
-    def allows(self, peer: str) -> bool:
-        """Whether this node will host or accept an agent for `peer`. Any thread may ask."""
+    def unfit(self) -> frozenset[str]:
+        """The members for which this node will neither host nor accept an agent, and whose word it does not take."""
         node = self._node
-        unfit = (self._refusers, self._barred, node.unsound, node.distrusted)
-        return self._method != "drop" and not any(peer in names for names in unfit)
+        return frozenset(self._excluded.union(node.distrusted, filter(None, node.unsound)))
 
-    def bar(self, peer: str) -> None:
+    def exclude(self, peer: str) -> None:
         """Never fill in for `peer`, and erase what is remembered of it."""
-        self._changed |= peer not in self._barred
-        self._barred.add(peer)
+        self._changed |= peer not in self._excluded
+        self._excluded.add(peer)
         self._wills.pop(peer, None)
         self.memory.erase(peer)
 
-    def barred(self) -> list[str]:
-        return sorted(self._barred.union(filter(None, self._node.unsound)))
+    def excluded(self) -> list[str]:
+        return sorted(self._excluded.union(filter(None, self._node.unsound)))
 
     def remember(self, round: int, halves: Mapping[str, Tensor]) -> None:
         self.memory.record(round, halves)
@@ -79,12 +78,17 @@ class AgentFactory:
 
     def will(self) -> bytes | None:
         """What this node deposits with its neighbours, if anything."""
-        if self._method != "will" or self._node.name in self._refusers:
+        if self.method != "will" or self._node.name in self._refusers:
             return None
         return will.write(self._node.learner.sample(WILL_ROWS))
 
     def inherit(self, peer: str, text: bytes) -> None:
-        if text and self._method == "will" and peer in self._node.neighbours and self.allows(peer):
+        if (
+            text
+            and self.method == "will"
+            and peer in self._node.neighbours
+            and peer not in self.unfit() | self._refusers
+        ):
             self._wills[peer], self._changed = text, True
 
     def prepare(self, peer: str) -> Callable[[], Learner]:
@@ -92,7 +96,7 @@ class AgentFactory:
         host, run = self._node.learner, self._run
         if isinstance(host.task.train, TensorDataset) and not len(host.task.train):
             raise Unfit("join was given no `loss` and `sample`")
-        self._changed |= self._method in FROM_LAST_MESSAGE
+        self._changed |= self.method in FROM_LAST_MESSAGE
         task = replace(host.task, model=copies.of_model(host.task.model), test=None)
         seed = (run.seed, run.members.index(peer), 1)
         traces = [
@@ -105,7 +109,7 @@ class AgentFactory:
             )
             for each in self.memory.about(peer)
         ]
-        learner = (Still if self._method == "last" else algorithms.create)(task, run.training, seed)
+        learner = (Still if self.method == "last" else algorithms.create)(task, run.training, seed)
         generator = torch.Generator().manual_seed(hash(seed))
         first = next(iter(self.memory.about(peer)), None)
         survivors = [each for name, each in first.gradients.items() if name in self._node.present] if first else []
@@ -115,11 +119,11 @@ class AgentFactory:
 
     def _synthesise(self, evidence: Evidence) -> Learner:
         learner = evidence.learner
-        if self._method == "last":
+        if self.method == "last":
             learner.x.copy_(learner.h.copy_(poster.last_model(evidence)))
             return learner
         try:
-            inputs, targets = METHODS[self._method](evidence)
+            inputs, targets = METHODS[self.method](evidence)
         except (RuntimeError, ValueError, IndexError) as error:
             # A user's model need not be twice differentiable, nor accept made-up inputs.
             raise Unfit(f"the model cannot be inverted ({str(error).splitlines()[0][:120]})") from None
@@ -147,7 +151,7 @@ class AgentFactory:
             tensors[f"model/{index}"] = window.model
             tensors |= {f"gradient/{index}/{peer}": gradient for peer, gradient in window.gradients.items()}
         windows = [[each.first_round, each.rounds, each.own_length, dict(each.counts)] for each in self.memory.windows]
-        return tensors, {"windows": windows, "barred": self.barred()}
+        return tensors, {"windows": windows, "barred": self.excluded()}
 
     def restore(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         device, memory = self._node.learner.model.device, self.memory
@@ -157,9 +161,9 @@ class AgentFactory:
             model = tensors[f"model/{index}"].to(device)
             memory.windows.append(Window(first_round, model, rounds, gradients, counts, own_length))
             memory.seen = memory.length
-        self._barred.update(values["barred"])
+        self._excluded.update(values["barred"])
         known = {peer for window in memory.windows for peer in window.counts} | self._wills.keys()
-        for peer in known - (set(self._node.neighbours) - self._refusers - self._barred):
+        for peer in known - (set(self._node.neighbours) - self._refusers - self._excluded):
             self._changed = True
             self._wills.pop(peer, None)
             memory.erase(peer)

@@ -4,17 +4,17 @@ The daemon, the simulator and the virtual agent all train through this class.
 """
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from phalanx.aggregation import buffers
-from phalanx.aggregation.rule import SLACK, Neighbour, Rule, Verdicts
+from phalanx.aggregation import adoption, buffers
+from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
 from phalanx.learning.learner import Learner
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
-from phalanx.run.topology import Topology
+from phalanx.run.topology import SLACK, Topology, most_liars
 
 SAY_DECAY = 0.95
 DISTRUSTED, TRUSTED = 0.25, 0.6
@@ -29,11 +29,9 @@ class Participant:
     ) -> None:
         self.name, self.learner, self.rule = name, learner, rule
         self.neighbours = graph.neighbours[name]
-        self.rounds = run.rounds
-        """From this round on it only mixes."""
         self.say: dict[str, float] = {}
         """A running mean of how much of each neighbour's say the rule has kept."""
-        self.tally = {other: [0, 0, 0] for other in self.neighbours}
+        self.tally = dict.fromkeys(self.neighbours, (0, 0, 0))
         """The rounds in which each neighbour was mixed whole, clipped and removed."""
         self.present: set[str] = set()
         """The real neighbours that it trusted in its last mix."""
@@ -47,28 +45,30 @@ class Participant:
         self._losses: list[float] = []
         self._first_trial = self._last_trial = math.inf
 
-    def step(self, round: int) -> None:
-        if round >= self.rounds:
+    def step(self, step: Step) -> None:
+        if not step.trains:
             self.learner.rest()
-        elif not self.learner.step(round):
-            self._note_unsound(round, None, "its own loss or step is not finite, so it keeps its last good model")
+        elif not self.learner.step(step.round):
+            self._note_unsound(step.round, None, "its own loss or step is not finite, so it keeps its last good model")
         elif self._run.aggregation.raise_delta:
-            self._review_budget(round)
+            self._review_budget(step.round)
 
-    def mix(
-        self, round: int, halves: Mapping[str, Tensor], virtual: Mapping[str, str], lags: Mapping[str, int], last: bool
-    ) -> None:
-        """Aggregate the neighbours among `halves`. `virtual` gives agents' hosts, and `lags` stale ones' ages."""
-        learner, resting = self.learner, round >= self.rounds
+    def adopt(self, halves: Sequence[Tensor]) -> None:
+        adoption.adopt(self.learner.model, halves)
+
+    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor]) -> None:
+        """Aggregate the neighbours among `halves`."""
+        learner, round, resting = self.learner, step.round, not step.trains
+        lags, virtual, last = decision.lags, decision.virtual, decision.next is None
         # A host speaks for its agents, so one that has lost its own say gets none through them.
         names = [name for name in self.neighbours if name in halves and virtual.get(name) not in self.distrusted]
-        if resting:
+        if round >= step.horizon:
             # With no steps left to pull against it, a straggler's last half-step would draw everyone to itself.
-            names = [name for name in names if round - lags.get(name, 0) >= self.rounds]
+            names = [name for name in names if round - lags.get(name, 0) >= step.horizon]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
         neighbours = [
-            Neighbour(name, row, self._weight, name in virtual, self._outside[name], lags.get(name, 0))
+            Neighbour(name, row, self._weight, name in virtual, self._outside[name], max(0, lags.get(name, 0)))
             for name, row in zip(names, rows, strict=True)
         ]
         # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
@@ -96,7 +96,7 @@ class Participant:
     def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
         learner, heard = self.learner, {name: kept for name, kept in verdicts.items() if kept}
         shares = [self._weight * kept for kept in heard.values()]
-        liars = int(self.rule.delta_max * (1 + SLACK) / self._weight)
+        liars = most_liars([self._weight] * len(self.neighbours), self.rule.delta_max)
         for name, span in learner.flat.buffers.items():
             own = learner.half[span]
             # A buffer that this node's own data never moves is a constant, and nobody else may move it.
@@ -112,7 +112,8 @@ class Participant:
                 self._note_unsound(round, name, "its model is not finite, so it is left out")
             if name in virtual:
                 continue
-            self.tally[name][2 if (kept or 0.0) < REMOVED else (kept or 0.0) < CLIPPED] += 1
+            (whole, clipped, removed), cut, gone = self.tally[name], (kept or 0.0) < CLIPPED, (kept or 0.0) < REMOVED
+            self.tally[name] = whole + (not cut), clipped + (cut and not gone), removed + gone
             say = self.say[name] = SAY_DECAY * self.say.get(name, 1.0) + (1 - SAY_DECAY) * (kept or 0.0)
             if say < DISTRUSTED and name not in self.distrusted:
                 self.distrusted.add(name)

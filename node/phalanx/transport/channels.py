@@ -7,17 +7,18 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from phalanx.errors import PhalanxError
+from phalanx.protocol.wire import MAX_MESSAGE_BYTES
 from phalanx.transport.identity import SERVER_NAME, Identity
-from phalanx.transport.wire import MAX_MESSAGE_BYTES
 
 SERVICE = "phalanx.v1.Peer"
 
 _BOTH: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # Heartbeats find a silent peer. These pings only clear away its dead connection, so that it can be redialled.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    # The protocol closes a silent link. gRPC's own pings can queue behind minutes of frames, and must not close it.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 3_600_000),
+    ("grpc.http2.ping_timeout_ms", 3_600_000),
+    ("grpc.http2.settings_timeout", 3_600_000),
     ("grpc.http2.max_pings_without_data", 0),
     # Only "none": a small compressed message could stand for a large one.
     ("grpc.compression_enabled_algorithms_bitset", 1),

@@ -3,37 +3,25 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 
 from phalanx.errors import Violation
+from phalanx.protocol import wire
+from phalanx.protocol.core import Core
 from phalanx.protocol.messages import Goodbye
 from phalanx.run.config import Run
-from phalanx.transport import channels, handshake, wire
+from phalanx.transport import channels
 from phalanx.transport.identity import Identity
-from phalanx.transport.link import BROKEN, Link, Stream
+from phalanx.transport.link import BROKEN, Gate, Link, Stream
 from phalanx.v1 import peer_pb2 as pb
 
 HANDSHAKE_SECONDS = 8.0
 REDIAL_SECONDS = 0.1, 1.0
-MAX_BAR_SECONDS = 60.0
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-
-class Listener(Protocol):
-    @property
-    def gate(self) -> Callable[[str], Awaitable[None]] | None: ...
-    def link_opened(self, link: Link, theirs: pb.Hello) -> None: ...
-    def bar(self, member: str) -> None: ...
-    def left(self, member: str) -> None: ...
-    def link_closed(self, member: str, reason: str) -> None: ...
-    def link_refused(self, member: str, reason: str) -> None: ...
-    def deliver(self, link: Link, message: wire.News) -> None: ...
-    def fail(self, error: Exception) -> None: ...
 
 
 class Links:
@@ -41,20 +29,22 @@ class Links:
 
     Of a pair, the earlier name dials, unless the later one has no address. The other side knocks,
     so that it too learns what is wrong, and so that a node that restarts is dialled at once.
+    It calls `settle` whenever it has told `core` something.
     """
 
     def __init__(
         self,
         run: Run,
         identity: Identity,
-        hello: pb.Hello,
-        size: int,
-        listener: Listener,
+        core: Core,
+        settle: Callable[[], None],
+        fail: Callable[[Exception], None],
+        gate: Gate | None,
     ) -> None:
         self.open: dict[str, Link] = {}
         self.trouble: dict[str, str] = {}
         """Why the last attempt to reach each member failed."""
-        self._identity, self._hello, self._size, self._listener = identity, hello, size, listener
+        self._identity, self._core, self._settle, self._fail, self._gate = identity, core, settle, fail, gate
         self._use_proxy = run.network.use_proxy
         self._addresses = {peer.name: peer.address for peer in run.peers}
         self._order = {name: index for index, name in enumerate(run.members)}
@@ -62,8 +52,6 @@ class Links:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._knocked: dict[str, asyncio.Event] = {}
         self._greeting: set[str] = set()
-        self._barred_until: dict[str, float] = {}
-        self._violations: Counter[str] = Counter()
         self._bytes_closed = 0
         self._closing = False
 
@@ -92,14 +80,16 @@ class Links:
             self._knocked[member] = asyncio.Event()
             self._keepers[member] = asyncio.create_task(self._keep(member))
 
-    async def close(self, goodbye: Goodbye, audience: list[str], linger: float) -> None:
-        """Say goodbye, and give `audience` up to `linger` seconds to read it and what came before."""
+    def flush(self, member: str) -> None:
+        if link := self.open.get(member):
+            link.flush()
+
+    def hang_up(self, member: str, reason: str) -> None:
+        if link := self.open.get(member):
+            link.close(reason)
+
+    async def close(self) -> None:
         self._closing = True
-        for link in self.open.values():
-            link.send(goodbye)
-        give_up = time.monotonic() + linger
-        while any(member in self.open for member in audience) and time.monotonic() < give_up:
-            await asyncio.sleep(0.005)
         for link in self.open.values():
             link.close("this node is stopping")
         for keeper in self._keepers.values():
@@ -119,7 +109,7 @@ class Links:
         pause, knocked = shortest, self._knocked[member]
         while not self._closing:
             knocked.clear()
-            if member in self.open or self._barred(member) or await self._attempt(member):
+            if member in self.open or not self._accepts(member) or await self._attempt(member):
                 pause = shortest
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause if member not in self.open else longest / 4):
@@ -133,13 +123,13 @@ class Links:
         try:
             async with channels.dial(address, member, self._identity, self._use_proxy) as channel:
                 if not self._dials(member):
-                    self._agree(member, await knock(channel, self._hello))
+                    self._agree(member, await knock(channel, self._core.hello))
                     return False
                 call: Any = channel.stream_stream(f"/{channels.SERVICE}/Link")()
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     # If the call has failed, reading says why and writing does not.
                     with contextlib.suppress(*BROKEN):
-                        await call.write(wire.pack(self._hello))
+                        await call.write(wire.pack(self._core.hello))
                     theirs = await self._read_hello(member, call)
                 if theirs and self._agree(member, theirs):
                     await self._run(member, call, theirs)
@@ -147,8 +137,8 @@ class Links:
         except grpc.aio.AioRpcError as error:
             reason, lasting = channels.diagnose(error)
             # Once could be a peer that died at that very moment.
-            if lasting and self.trouble.get(member) == reason and member not in self.open:
-                self._listener.link_refused(member, reason)
+            if lasting and self.trouble.get(member) == reason:
+                self._refuse(member, reason)
             self.trouble[member] = reason
         except (TimeoutError, Violation, *BROKEN) as error:
             self.trouble[member] = str(error) or "no answer"
@@ -169,70 +159,75 @@ class Links:
             self.want(member)
             if member in self._knocked:
                 self._knocked[member].set()
-        return self._hello
+        return self._answer(member, theirs) if theirs else self._core.hello
 
     async def _serve_leave(self, _: bytes, context: Context) -> bytes:
-        self._listener.left(await self._caller(context))
+        self._core.on_goodbye(await self._caller(context), Goodbye.LEAVING, time.monotonic())
+        self._settle()
         return b""
 
     async def _serve_link(self, _: object, context: Context) -> None:
         member = await self._caller(context)
-        if self._closing or member in self._greeting or self._barred(member):
+        if member in self._greeting or not self._accepts(member):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "try again later")
         self._greeting.add(member)
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                theirs = await self._read_hello(member, context)
-                await context.write(wire.pack(self._hello))
+                if (theirs := await self._read_hello(member, context)) is None:
+                    return
+                await context.write(wire.pack(answer := self._answer(member, theirs)))
         except (TimeoutError, Violation, *BROKEN):
             return
         finally:
             self._greeting.discard(member)
-        if theirs and self._agree(member, theirs):
+        if not answer.name_taken and self._agree(member, theirs):
             await self._run(member, context, theirs)
 
     # Both sides
 
     async def _read_hello(self, member: str, stream: Stream) -> pb.Hello | None:
         data = await stream.read()
-        if self._listener.gate:
-            await self._listener.gate(member)
+        if self._gate:
+            await self._gate(member)
         return wire.unpack_hello(data) if isinstance(data, bytes) else None
 
     def _agree(self, member: str, theirs: pb.Hello) -> bool:
-        if reason := handshake.mismatch(self._hello, theirs):
+        if reason := self._core.admission.objection(theirs):
             self.trouble[member] = reason
-            if member not in self.open:
-                self._listener.link_refused(member, reason)
+            self._refuse(member, reason)
         return not reason
 
-    def _barred(self, member: str) -> bool:
-        return time.monotonic() < self._barred_until.get(member, 0.0)
+    def _refuse(self, member: str, reason: str) -> None:
+        self._core.on_refused(member, reason, time.monotonic())
+        self._settle()
+
+    def _answer(self, member: str, theirs: pb.Hello) -> pb.Hello:
+        answer = self._core.answer(member, theirs)
+        self._settle()
+        return answer
+
+    def _accepts(self, member: str) -> bool:
+        return self._core.accepts(member, time.monotonic())
 
     async def _run(self, member: str, stream: Stream, theirs: pb.Hello) -> None:
         if self._closing:
             return
-        if old := self.open.get(member):
-            old.close("a newer link replaced it")  # The member restarted, or saw the old link die first.
-        link = self.open[member] = Link(member, stream, self._size)
+        self.hang_up(member, "a newer link replaced it")  # The member restarted, or saw the old link die first.
+        link = self.open[member] = Link(member, stream, self._core)
         self.trouble.pop(member, None)
-        self._barred_until[member] = time.monotonic() + REDIAL_SECONDS[0]
         reason = "the link closed"
         try:
-            self._listener.link_opened(link, theirs)
-            reason = await link.run(self._listener.deliver, self._listener.gate)
+            self._core.on_link(member, theirs, time.monotonic())
+            self._settle()
+            reason = await link.run(self._settle, self._gate)
         except Exception as error:
-            self._listener.fail(error)  # gRPC would swallow it.
+            self._fail(error)  # gRPC would swallow it.
         finally:
-            if link.violated:
-                self._barred_until[member] = time.monotonic() + min(MAX_BAR_SECONDS, 2 ** self._violations[member])
-                self._violations[member] += 1
-                self._listener.bar(member)
             self._bytes_closed += link.bytes_sent
             if self.open.get(member) is link:
                 del self.open[member]
-                if not self._closing:
-                    self._listener.link_closed(member, reason)
+                self._core.on_closed(member, reason, time.monotonic())
+                self._settle()
 
 
 async def knock(channel: grpc.aio.Channel, hello: pb.Hello, seconds: float = HANDSHAKE_SECONDS) -> pb.Hello:

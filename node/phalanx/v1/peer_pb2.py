@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15phalanx/v1/peer.proto\x12\nphalanx.v1\"\xfe\x01\n\x08\x45nvelope\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.phalanx.v1.HelloH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.phalanx.v1.ChunkH\x00\x12$\n\x06status\x18\x03 \x01(\x0b\x32\x12.phalanx.v1.StatusH\x00\x12$\n\x06resync\x18\x04 \x01(\x0b\x32\x12.phalanx.v1.ResyncH\x00\x12&\n\x07goodbye\x18\x05 \x01(\x0b\x32\x13.phalanx.v1.GoodbyeH\x00\x12\x0e\n\x04ping\x18\x06 \x01(\x04H\x00\x12\x0e\n\x04pong\x18\x07 \x01(\x04H\x00\x12\x0e\n\x04will\x18\x08 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\"\xa9\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06layout\x18\x04 \x01(\t\x12\x15\n\rinitial_model\x18\x05 \x03(\x01\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12\x12\n\nmembership\x18\x07 \x01(\t\x12\x17\n\x0frefuses_fill_in\x18\x08 \x01(\x08\x12\r\n\x05probe\x18\t \x01(\x08\"f\n\x05\x43hunk\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x04\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\"H\n\x06Status\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07started\x18\x02 \x01(\x08\x12\r\n\x05reach\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x18\n\x06Resync\x12\x0e\n\x06sender\x18\x01 \x01(\t\"\x95\x01\n\x07Goodbye\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.phalanx.v1.Goodbye.Reason\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_FINISHED\x10\x01\x12\x13\n\x0fREASON_STOPPING\x10\x02\x12\x12\n\x0eREASON_LEAVING\x10\x03\x32\xa0\x01\n\x04Peer\x12\x36\n\x04Link\x12\x14.phalanx.v1.Envelope\x1a\x14.phalanx.v1.Envelope(\x01\x30\x01\x12-\n\x05Knock\x12\x11.phalanx.v1.Hello\x1a\x11.phalanx.v1.Hello\x12\x31\n\x05Leave\x12\x13.phalanx.v1.Goodbye\x1a\x13.phalanx.v1.Goodbyeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15phalanx/v1/peer.proto\x12\nphalanx.v1\"\xc4\x02\n\x08\x45nvelope\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.phalanx.v1.HelloH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.phalanx.v1.ChunkH\x00\x12$\n\x06status\x18\x03 \x01(\x0b\x32\x12.phalanx.v1.StatusH\x00\x12$\n\x06resync\x18\x04 \x01(\x0b\x32\x12.phalanx.v1.ResyncH\x00\x12&\n\x07goodbye\x18\x05 \x01(\x0b\x32\x13.phalanx.v1.GoodbyeH\x00\x12\x0e\n\x04ping\x18\x06 \x01(\x04H\x00\x12\x0e\n\x04pong\x18\x07 \x01(\x04H\x00\x12\x0e\n\x04will\x18\x08 \x01(\x0cH\x00\x12 \n\x04part\x18\t \x01(\x0b\x32\x10.phalanx.v1.PartH\x00\x12\"\n\x05taken\x18\n \x01(\x0b\x32\x11.phalanx.v1.TakenH\x00\x42\x06\n\x04\x62ody\"\xde\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06layout\x18\x04 \x01(\t\x12\x15\n\rinitial_model\x18\x05 \x03(\x01\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12\x12\n\nmembership\x18\x07 \x01(\t\x12\x17\n\x0frefuses_fill_in\x18\x08 \x01(\x08\x12\r\n\x05probe\x18\t \x01(\x08\x12\x0e\n\x06rounds\x18\n \x01(\x04\x12\x0f\n\x07process\x18\x0b \x01(\x06\x12\x12\n\nname_taken\x18\x0c \x01(\x08\"u\n\x05\x43hunk\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x04\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\x12\r\n\x05until\x18\x07 \x01(\x04\"\"\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\")\n\x05Taken\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"N\n\x06Status\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07started\x18\x02 \x01(\x08\x12\x13\n\x0blinked_hops\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x18\n\x06Resync\x12\x0e\n\x06sender\x18\x01 \x01(\t\"\x95\x01\n\x07Goodbye\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.phalanx.v1.Goodbye.Reason\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_FINISHED\x10\x01\x12\x13\n\x0fREASON_STOPPING\x10\x02\x12\x12\n\x0eREASON_LEAVING\x10\x03\x32\xa0\x01\n\x04Peer\x12\x36\n\x04Link\x12\x14.phalanx.v1.Envelope\x1a\x14.phalanx.v1.Envelope(\x01\x30\x01\x12-\n\x05Knock\x12\x11.phalanx.v1.Hello\x1a\x11.phalanx.v1.Hello\x12\x31\n\x05Leave\x12\x13.phalanx.v1.Goodbye\x1a\x13.phalanx.v1.Goodbyeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'phalanx.v1.peer_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENVELOPE']._serialized_start=38
-  _globals['_ENVELOPE']._serialized_end=292
-  _globals['_HELLO']._serialized_start=295
-  _globals['_HELLO']._serialized_end=464
-  _globals['_CHUNK']._serialized_start=466
-  _globals['_CHUNK']._serialized_end=568
-  _globals['_STATUS']._serialized_start=570
-  _globals['_STATUS']._serialized_end=642
-  _globals['_RESYNC']._serialized_start=644
-  _globals['_RESYNC']._serialized_end=668
-  _globals['_GOODBYE']._serialized_start=671
-  _globals['_GOODBYE']._serialized_end=820
-  _globals['_GOODBYE_REASON']._serialized_start=726
-  _globals['_GOODBYE_REASON']._serialized_end=820
-  _globals['_PEER']._serialized_start=823
-  _globals['_PEER']._serialized_end=983
+  _globals['_ENVELOPE']._serialized_end=362
+  _globals['_HELLO']._serialized_start=365
+  _globals['_HELLO']._serialized_end=587
+  _globals['_CHUNK']._serialized_start=589
+  _globals['_CHUNK']._serialized_end=706
+  _globals['_PART']._serialized_start=708
+  _globals['_PART']._serialized_end=742
+  _globals['_TAKEN']._serialized_start=744
+  _globals['_TAKEN']._serialized_end=785
+  _globals['_STATUS']._serialized_start=787
+  _globals['_STATUS']._serialized_end=865
+  _globals['_RESYNC']._serialized_start=867
+  _globals['_RESYNC']._serialized_end=891
+  _globals['_GOODBYE']._serialized_start=894
+  _globals['_GOODBYE']._serialized_end=1043
+  _globals['_GOODBYE_REASON']._serialized_start=949
+  _globals['_GOODBYE_REASON']._serialized_end=1043
+  _globals['_PEER']._serialized_start=1046
+  _globals['_PEER']._serialized_end=1206
 # @@protoc_insertion_point(module_scope)

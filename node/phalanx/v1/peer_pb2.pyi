@@ -33,8 +33,10 @@ class Envelope(_message.Message):
     PING_FIELD_NUMBER: _builtins.int
     PONG_FIELD_NUMBER: _builtins.int
     WILL_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
     ping: _builtins.int
-    """Answered at once with a pong of the same number, to measure the round trip."""
+    """Answered at once with a pong of the same number, to measure the link's delay and rate."""
     pong: _builtins.int
     will: _builtins.bytes
     """Opt-in: a safetensors file of centroids, with `inputs`, `targets` and `counts`."""
@@ -48,6 +50,10 @@ class Envelope(_message.Message):
     def resync(self) -> Global___Resync: ...
     @_builtins.property
     def goodbye(self) -> Global___Goodbye: ...
+    @_builtins.property
+    def part(self) -> Global___Part: ...
+    @_builtins.property
+    def taken(self) -> Global___Taken: ...
     def __init__(
         self,
         *,
@@ -59,12 +65,14 @@ class Envelope(_message.Message):
         ping: _builtins.int = ...,
         pong: _builtins.int = ...,
         will: _builtins.bytes = ...,
+        part: Global___Part | None = ...,
+        taken: Global___Taken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "will", b"will"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "will", b"will"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will", "part", "taken"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -85,6 +93,9 @@ class Hello(_message.Message):
     MEMBERSHIP_FIELD_NUMBER: _builtins.int
     REFUSES_FILL_IN_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    NAME_TAKEN_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -98,6 +109,12 @@ class Hello(_message.Message):
     """Not compared. It asks for no agent, and that no history of it be kept."""
     probe: _builtins.bool
     """The knock is from `phalanx check`, and must change nothing."""
+    rounds: _builtins.int
+    """Reported if it differs. It is 0 if the member's own loop decides."""
+    process: _builtins.int
+    """Drawn at random by each process, to tell two under one name apart."""
+    name_taken: _builtins.bool
+    """In an answer: another process is linked under the caller's name."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Sums over 16 equal parts of the initial vector, then over frozen parameters."""
@@ -114,10 +131,13 @@ class Hello(_message.Message):
         membership: _builtins.str = ...,
         refuses_fill_in: _builtins.bool = ...,
         probe: _builtins.bool = ...,
+        rounds: _builtins.int = ...,
+        process: _builtins.int = ...,
+        name_taken: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "probe", b"probe", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "run", b"run", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -127,7 +147,7 @@ Global___Hello: _TypeAlias = Hello  # noqa: Y015
 class Chunk(_message.Message):
     """One piece of a frame. A frame is one logical sender's half-step of one round, and is meant for all of
     that sender's neighbours in the graph, real or virtual, that live at the other end of the link.
-    Its chunks are sent in order with nothing between them, and each has the one size that the layout implies.
+    Its chunks are sent in order with no other frame's between them, and each has the one size that the layout implies.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -138,6 +158,7 @@ class Chunk(_message.Message):
     BASE_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
     sender: _builtins.str
     """The member itself, or a lost member whose virtual agent it hosts."""
     round: _builtins.int
@@ -150,6 +171,8 @@ class Chunk(_message.Message):
     """
     index: _builtins.int
     payload: _builtins.bytes
+    until: _builtins.int
+    """The round before which, as far as the sender knows, some member still takes steps of its own."""
     def __init__(
         self,
         *,
@@ -159,14 +182,67 @@ class Chunk(_message.Message):
         base: _builtins.int = ...,
         index: _builtins.int = ...,
         payload: _builtins.bytes = ...,
+        until: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "index", b"index", "payload", b"payload", "round", b"round", "sender", b"sender", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "index", b"index", "payload", b"payload", "round", b"round", "sender", b"sender", "sequence", b"sequence", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """A slice of a serialised Envelope that holds a chunk or a will. gRPC hands over only whole messages, so on a slow
+    link a long one is sent in slices, each a sign of life. Messages of the other kinds may come between them.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    last: _builtins.bool
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Taken(_message.Message):
+    """The receiver has used `sender`'s frames up to this one. Only a window of frames may be sent beyond it:
+    as many changes as fit in 256 KiB, but at least 4 and at most 32.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    sender: _builtins.str
+    sequence: _builtins.int
+    def __init__(
+        self,
+        *,
+        sender: _builtins.str = ...,
+        sequence: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sender", b"sender", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Taken: _TypeAlias = Taken  # noqa: Y015
 
 @_typing.final
 class Status(_message.Message):
@@ -176,11 +252,11 @@ class Status(_message.Message):
 
     ROUND_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
-    REACH_FIELD_NUMBER: _builtins.int
+    LINKED_HOPS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     started: _builtins.bool
-    reach: _builtins.int
+    linked_hops: _builtins.int
     """Before the start: every member within fewer hops than this has all its links."""
     waiting: _builtins.bool
     """The member has sent its frame and is waiting for others."""
@@ -189,12 +265,12 @@ class Status(_message.Message):
         *,
         round: _builtins.int = ...,
         started: _builtins.bool = ...,
-        reach: _builtins.int = ...,
+        linked_hops: _builtins.int = ...,
         waiting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reach", b"reach", "round", b"round", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["linked_hops", b"linked_hops", "round", b"round", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,7 +278,7 @@ Global___Status: _TypeAlias = Status  # noqa: Y015
 
 @_typing.final
 class Resync(_message.Message):
-    """Asks for a full frame, because the receiver had to discard changes."""
+    """Asks for a full frame, because the receiver has only now begun to take this sender's frames from this member."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

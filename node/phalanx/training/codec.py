@@ -17,7 +17,6 @@ TILE_BLOCKS = 1024
 """Blocks worked on at once, so that every pass after the first finds them in cache."""
 CHANGE_CHUNK = 1 << 20
 FULL_CHUNK = 1 << 18
-MAX_CHUNK_BYTES = CHANGE_CHUNK + 2 * CHANGE_CHUNK // BLOCK
 
 
 def chunk_sizes(size: int, full: bool) -> list[int]:
@@ -134,3 +133,10 @@ class Encoder:
         self._fresh = False
         self.replica.vector.copy_(half)
         return self.replica.dump(), True
+
+    def fork(self) -> "Encoder":
+        """An encoder that goes on from the same replica, but by itself."""
+        twin = Encoder(len(self.replica.vector), self._exact, self.replica.vector.device)
+        twin.replica.vector.copy_(self.replica.vector)
+        twin._fresh = self._fresh
+        return twin

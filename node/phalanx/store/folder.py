@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from phalanx.daemon.trainer import Trainer
 from phalanx.errors import PhalanxError
 from phalanx.learning.flat import snapshot
-from phalanx.protocol.messages import Event
+from phalanx.protocol.work import Event
 from phalanx.store import results
 from phalanx.store.checkpoint import Checkpoint, Store
+from phalanx.training.trainer import Trainer
 
 MIN_SECONDS = 5.0
 MAX_SHARE = 0.02
@@ -27,7 +27,7 @@ class Folder:
         # Apart from checkpoints, because it is large and seldom changes. One copy, so that erasing is final.
         self._memory = Store(path / "memory", owner, kept=1)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._writes: list[Future[None]] = []
         self._round: int | None = None
         self._next_time = 0.0
         self._failing = False
@@ -39,7 +39,7 @@ class Folder:
             if (self.path / results.MODEL).exists():
                 raise PhalanxError(f"{self.path} holds an earlier run's model; choose another --out")
             return None
-        self._trainer.restore(saved)
+        self._trainer.restore(saved.tensors, saved.values)
         try:
             if memory := self._memory.load(self._note_damage):
                 self._trainer.factory.restore(memory.tensors, memory.values)
@@ -51,30 +51,35 @@ class Folder:
     def offer(self, round: int) -> None:
         """Start writing whatever is due. Never waits for the disk."""
         self.save_memory(round)
-        if self._writing:
-            if not self._writing.done():
+        while self._writes:
+            if not self._writes[0].done():
                 return
-            self._writing.result()
+            self._writes.pop(0).result()
         every = self._trainer.run.checkpoint.every
         if self._round is None or (
             round // every > self._round // every if every else time.monotonic() >= self._next_time
         ):
             self._round = round
-            self._writing = self._thread.submit(self._write, self._checkpoints, self._trainer.state(round))
+            self._start(self._checkpoints, Checkpoint(round, *self._trainer.state()))
 
     def save_memory(self, round: int) -> None:
         if state := self._trainer.factory.unsaved():
             tensors = {name: each if each.is_cpu else snapshot(each) for name, each in state[0].items()}
-            self._thread.submit(self._write, self._memory, Checkpoint(round, tensors, state[1]))
+            self._start(self._memory, Checkpoint(round, tensors, state[1]))
 
     def close(self, round: int) -> None:
         """Write a last checkpoint and wait for it. Raises OSError."""
         self.save_memory(round)
         self._thread.shutdown()
-        self._checkpoints.save(self._trainer.state(round))
+        for write in self._writes:
+            write.result()
+        self._checkpoints.save(Checkpoint(round, *self._trainer.state()))
 
     def _note_damage(self, damage: str) -> None:
         self._record(Event(0, "checkpoint-damaged", None, damage))
+
+    def _start(self, store: Store, checkpoint: Checkpoint) -> None:
+        self._writes.append(self._thread.submit(self._write, store, checkpoint))
 
     def _write(self, store: Store, checkpoint: Checkpoint) -> None:
         started = time.monotonic()
@@ -82,6 +87,8 @@ class Folder:
             store.save(checkpoint)
             self._failing = False
         except OSError as error:
+            if store is self._memory:
+                store.clear()  # The old copy may hold what a member that left has asked to have erased.
             if not self._failing:
                 self._record(Event(checkpoint.round, "checkpoint-failed", None, f"{error}; earlier ones are kept"))
             self._failing = True

@@ -1,40 +1,15 @@
-"""Between the protocol's values and the bytes of peer.proto. All that a peer sends is checked here."""
+"""Between the protocol's values and the bytes of peer.proto. The form of all that a peer sends is checked here."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from google.protobuf.message import DecodeError
 
 from phalanx.errors import Violation
-from phalanx.protocol.messages import Frame, Goodbye, Status
-from phalanx.transport import codec
+from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Resync, Status, Taken, Will
 from phalanx.v1 import peer_pb2 as pb
 
-MAX_MESSAGE_BYTES = codec.MAX_CHUNK_BYTES + 1024
-
-
-@dataclass(frozen=True)
-class Resync:
-    sender: str
-
-
-@dataclass(frozen=True)
-class Ping:
-    number: int
-
-
-@dataclass(frozen=True)
-class Pong:
-    number: int
-
-
-@dataclass(frozen=True)
-class Will:
-    text: bytes
-
-
-Control = Status | Goodbye | Resync | Ping | Pong | Will
-News = Frame | Status | Goodbye | Will | None
-"""What a link hands on. None is a mere sign of life."""
+MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10)
+"""Room for the largest chunk and its header."""
 
 
 def pack_frame(frame: Frame) -> list[bytes]:
@@ -42,14 +17,22 @@ def pack_frame(frame: Frame) -> list[bytes]:
     for index, payload in enumerate(frame.chunks):
         envelope = pb.Envelope()
         chunk = envelope.chunk  # Filled in place: the constructor would copy the payload twice.
-        chunk.sender, chunk.round, chunk.sequence, chunk.base = frame[:4]
+        chunk.sender, chunk.round, chunk.sequence, chunk.base, chunk.until = frame[:5]
         chunk.index, chunk.payload = index, payload
         messages.append(envelope.SerializeToString())
     return messages
 
 
+def pack_part(data: bytes, last: bool) -> bytes:
+    envelope = pb.Envelope()
+    envelope.part.data, envelope.part.last = data, last
+    return envelope.SerializeToString()
+
+
 def pack(message: Control | pb.Hello) -> bytes:
     match message:
+        case Taken(sender, sequence):
+            envelope = pb.Envelope(taken=pb.Taken(sender=sender, sequence=sequence))
         case pb.Hello():
             envelope = pb.Envelope(hello=message)
         case Status():
@@ -82,24 +65,32 @@ def _parse(data: bytes) -> pb.Envelope:
 
 
 class Reader:
-    """Reads one link. It holds at most one unfinished frame, and only chunks of the expected size."""
+    """Reads one link. It holds at most one unfinished message and frame, and only chunks of the expected size."""
 
-    def __init__(self, size: int) -> None:
-        self._sizes = {full: codec.chunk_sizes(size, full) for full in (False, True)}
+    def __init__(self, sizes: ChunkSizes) -> None:
+        self._sizes = sizes
+        self._parts = bytearray()
         self._frame: Frame | None = None
 
     def read(self, data: bytes) -> Frame | Control | None:
         """The message that `data` completes, if any. Raises Violation."""
         envelope = _parse(data)
-        kind = envelope.WhichOneof("body")
-        if kind == "chunk":
-            return self._add(envelope.chunk)
-        if self._frame:
-            raise Violation(f"frame {self._frame.sequence} was cut short")
+        if (kind := envelope.WhichOneof("body")) == "part":
+            self._parts += envelope.part.data
+            if len(self._parts) > MAX_MESSAGE_BYTES:
+                raise Violation("the parts of one message were too long")
+            if not envelope.part.last:
+                return None
+            envelope, self._parts = _parse(bytes(self._parts)), bytearray()
+            kind = envelope.WhichOneof("body")
         match kind:
+            case "chunk":
+                return self._add(envelope.chunk)
+            case "taken":
+                return Taken(envelope.taken.sender, envelope.taken.sequence)
             case "status":
                 status = envelope.status
-                return Status(status.round, status.started, status.reach, status.waiting)
+                return Status(status.round, status.started, status.linked_hops, status.waiting)
             case "goodbye" if envelope.goodbye.reason in (reason.value for reason in Goodbye):
                 return Goodbye(envelope.goodbye.reason)
             case "resync":
@@ -113,13 +104,15 @@ class Reader:
         raise Violation(f"it sent an unexpected message ({kind or 'empty'})")
 
     def _add(self, chunk: pb.Chunk) -> Frame | None:
-        header = (chunk.sender, chunk.round, chunk.sequence, chunk.base)
+        header = (chunk.sender, chunk.round, chunk.sequence, chunk.base, chunk.until)
         frame = self._frame or Frame(*header, [])
-        if frame[:4] != header or chunk.index != len(frame.chunks):
+        if frame[:5] != header:
+            raise Violation(f"frame {frame.sequence} was cut short")
+        if chunk.index != len(frame.chunks):
             raise Violation(f"a chunk of frame {chunk.sequence} came out of order")
         if frame.sequence == 0 or frame.base not in (0, frame.sequence - 1):
             raise Violation(f"frame {frame.sequence} cannot build on {frame.base}")
-        sizes, payload = self._sizes[not frame.base], chunk.payload
+        sizes, payload = self._sizes.change if frame.base else self._sizes.full, chunk.payload
         if len(payload) != sizes[chunk.index]:
             raise Violation(f"a chunk had {len(payload)} bytes, not {sizes[chunk.index]}")
         frame.chunks.append(payload)

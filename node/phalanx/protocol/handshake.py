@@ -2,34 +2,35 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 
-from phalanx.learning.learner import Learner
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology
-from phalanx.transport.identity import Identity
 from phalanx.v1 import peer_pb2 as pb
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
-def hello(run: Run, topology: Topology, identity: Identity, initial: Learner) -> pb.Hello:
-    members = [(name, identity.certificates[name], topology.neighbours[name]) for name in run.members]
-    return pb.Hello(
+def hello(run: Run, graph: Topology, name: str, certificates: Mapping[str, bytes], own: pb.Hello) -> pb.Hello:
+    """`own`, which describes the node's model and process, with what the run file says added."""
+    members = [(member, certificates[member], graph.neighbours[member]) for member in run.members]
+    whole = pb.Hello(
         protocol=PROTOCOL,
         run=run.name,
         seed=run.seed,
-        layout=initial.layout(),
-        initial_model=initial.flat.fingerprint(),
         revision=run.revision,
-        refuses_fill_in=any(peer.name == identity.name and not peer.fill_in for peer in run.peers),
+        refuses_fill_in=name in run.refusers,
         membership=hashlib.sha256(repr(members).encode()).hexdigest(),
     )
+    whole.MergeFrom(own)
+    return whole
 
 
 def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
     """The first difference that keeps the two apart, in words."""
     if theirs.protocol != ours.protocol:
-        return f"it speaks protocol version {theirs.protocol}, and this node {ours.protocol}"
+        older = "that site" if theirs.protocol < ours.protocol else "this site"
+        return f"it speaks protocol version {theirs.protocol}, and this node {ours.protocol}; upgrade {older}"
     if theirs.run != ours.run:
         return f"its run's name is {theirs.run[:64]!r}, and ours is {ours.run!r}"
     if theirs.seed != ours.seed:

@@ -1,0 +1,415 @@
+"""One node's whole protocol: bytes, offers and time go in, and one batch of work comes out."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from phalanx.errors import Violation
+from phalanx.protocol import catch_up, horizon, pace, start
+from phalanx.protocol.admission import Admission
+from phalanx.protocol.barrier import Barrier, Outcome
+from phalanx.protocol.connections import Connection, Connections
+from phalanx.protocol.events import EventFilter
+from phalanx.protocol.horizon import Horizon
+from phalanx.protocol.membership import Member, Sign, State
+from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Resync, Status, Taken, Will
+from phalanx.protocol.speakers import Speakers
+from phalanx.protocol.work import Apply, Decision, Encode, Ending, Event, Exclude, Inherit, Offer, Parcel, Step, Work
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology, mixing_rounds
+from phalanx.v1 import peer_pb2 as pb
+
+MAX_TICK = 0.25
+"""A longer gap between two calls means that this node was not running, which is no fault of its peers."""
+HEARTBEAT_SECONDS = 0.5
+DEAD_LINK_SECONDS = 30.0
+"""A link that is silent for this long is closed, so that it can be dialled again."""
+REFUSED_SECONDS = 3.0
+"""A node that every neighbour refuses keeps trying this long, so that they too get to see what is wrong."""
+REMINDER_SECONDS = 10.0
+
+FAREWELLS = {
+    Goodbye.FINISHED: (Sign.FINISHED, "it finished"),
+    Goodbye.STOPPING: (Sign.GONE, "it was stopped"),
+    Goodbye.LEAVING: (Sign.LEFT, "it withdrew from the run"),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the protocol must know of this node, besides the run file."""
+
+    name: str
+    hello: pb.Hello
+    sizes: ChunkSizes
+    resume_at: int | None = None
+    synchronous: bool = True
+    departed: Collection[str] = ()
+    unfit: frozenset[str] = frozenset()
+    will: bytes | None = None
+
+
+class Core:
+    """Tell it what happens, call `tick` every `tick_seconds`, and do what `drain` returns after either.
+
+    `now` is in seconds, on any monotonic clock.
+    """
+
+    def __init__(self, run: Run, graph: Topology, setup: Setup, now: float) -> None:
+        self.name, self.hello = setup.name, setup.hello
+        self.clock = 0.0
+        """Seconds for which this node has been running."""
+        self.started = False
+        self.barrier = Barrier(self.name, graph, run.network, setup.sizes, setup.synchronous, self._record)
+        self.barrier.round = self._round = setup.resume_at or 0
+        self.membership = self.barrier.membership
+        self.admission = Admission(self.name, setup.hello, self._record)
+        self.speakers = Speakers(self.barrier, graph)
+        self._hops = graph.diameter
+        self.horizon = Horizon(
+            setup.hello.rounds or None,
+            self._round,
+            graph.diameter,
+            mixing_rounds(run, graph),
+            horizon.obstacle(run, self.name),
+        )
+        self._heartbeat = min(HEARTBEAT_SECONDS, self.barrier.deadline.seconds / 4)
+        self.tick_seconds = min(0.1, self._heartbeat / 2)
+        self._setup, self._patience, self._now = setup, run.network.patience, now
+        self._work, self._filter = Work(), EventFilter()
+        self._links = Connections(setup.sizes, lambda: self._work)
+        self._unfit, self._excluded = setup.unfit, set[str]()
+        self._agentless = set(run.members) if run.fill_in.method == "drop" else run.refusers
+        self._wills_read: set[str] = set()
+        self._dialled: set[str] = set()
+        self._departed = frozenset(setup.departed) & self.membership.members.keys()
+        for name in self._departed:
+            self.membership[name].state = State.LEFT
+        self._announced, self._reviewed = self._status(), -1
+        self._applying = self._ended = self._overtime = False
+        self._refused_since = self._linger_until = math.inf
+        self._reminded = -math.inf
+        self._goodbye: Goodbye | None = None
+
+    # Opening and closing links
+
+    def accepts(self, member: str, now: float) -> bool:
+        return self._linger_until == math.inf and not self.admission.backing_off(member, now)
+
+    def answer(self, member: str, theirs: pb.Hello) -> pb.Hello:
+        linked = member in self._links.open and self.clock - self.membership[member].heard < 3 * HEARTBEAT_SECONDS
+        return self.admission.answer(member, theirs, linked)
+
+    def on_refused(self, member: str, reason: str, now: float) -> None:
+        if member not in self._links.open:
+            self.admission.refuse(member, reason)
+            self.on_closed(member, "its link was refused", now)
+
+    def on_link(self, member: str, theirs: pb.Hello, now: float) -> None:
+        self._advance(now)
+        self.admission.note_link(member, theirs, now)
+        self.membership.expect(member, self.clock)
+        self._observe(member, Sign.LINKED, "it has a link again")
+        peer = self.membership[member]
+        peer.status, peer.round_trip, peer.transfer = Status(), None, 0.0
+        self.barrier.on_link(member, self.started, self.clock)
+        self._links.add(member)
+        self._links.send(member, self._status())
+        self._reviewed = -1
+        if theirs.refuses_fill_in:
+            self._exclude(member)
+        if self._setup.will and member in self.barrier.neighbours:
+            self._links.send(member, Will(self._setup.will))
+
+    def on_closed(self, member: str, reason: str, now: float) -> None:
+        self._advance(now)
+        self._links.remove(member)
+        if member in self.membership.members and self._linger_until == math.inf:
+            self._observe(member, Sign.GONE, reason)
+
+    def on_goodbye(self, member: str, goodbye: Goodbye, now: float) -> None:
+        self._advance(now)
+        self.membership.expect(member, self.clock)
+        self._observe(member, *FAREWELLS[goodbye])
+        self._hang_up(member, FAREWELLS[goodbye][1])
+        if goodbye is Goodbye.LEAVING:
+            self._exclude(member)
+
+    # Bytes
+
+    def receive(self, member: str, data: bytes, now: float) -> float:
+        """Returns the seconds for which to stop reading this link."""
+        if (link := self._links.open.get(member)) is None:
+            return 0.0
+        self._advance(now)
+        self._observe(member, Sign.HEARD, "heard from it again")
+        try:
+            message = link.reader.read(data)
+            if message is None or isinstance(message, Frame):
+                self._on_piece(member, link, len(data), message)
+            elif not self._on_control(member, link, message, now):
+                return link.pause(now)
+        except Violation as violation:
+            self.admission.note_violation(member, now)
+            self._exclude(member)
+            self._hang_up(member, f"it broke the protocol: {violation}")
+        return 0.0
+
+    def transmit(self, member: str, now: float) -> bytes | None:
+        """The next message for a link that is ready to write one."""
+        link = self._links.open.get(member)
+        return link.outbox.pull(now) if link else None
+
+    # The worker's answers
+
+    def offer(self, offer: Offer, now: float) -> None:
+        """The step is taken, and the wait begins."""
+        unclocked = now - self._now
+        unclocked -= self._advance(now)
+        self.barrier.liars, feeds = offer.liars, [(parcel.sender, parcel.only) for parcel in offer.parcels]
+        if (feeds, offer.unfit) != (self._links.feeds, self._unfit):
+            self._links.feeds, self._unfit = feeds, offer.unfit
+            self._review()
+        self._links.publish(offer.parcels)
+        self._links.request(self.clock)
+        self.barrier.open(self._round, self.clock, unclocked)
+
+    def supply(self, order: Encode, parcel: Parcel) -> None:
+        self._links.supply(order, parcel)
+
+    def applied(self) -> None:
+        self._applying = False
+
+    def out_of_steps(self, obstacle: str | None) -> None:
+        """The site's own loop has ended instead of taking the last Step. It is given another, or else an Ending."""
+        self.horizon.own, self.horizon.obstacle = self._round, self.horizon.obstacle or obstacle
+        self._order_step()
+
+    # The operator, and time
+
+    def stop(self, goodbye: Goodbye) -> None:
+        self._goodbye = self._goodbye or goodbye
+        self._end(Ending("stopped", "the site has left the run" if goodbye is Goodbye.LEAVING else "it was stopped"))
+
+    def lose_patience(self) -> None:
+        """Stop waiting for members that are not there: the caller knows that they will not come."""
+        self._patience = 0.0
+
+    def close(self, finished: bool) -> None:
+        """Say goodbye. `closed` turns true when the live members have read it, or have had time to."""
+        goodbye = self._goodbye or (Goodbye.FINISHED if finished else Goodbye.STOPPING)
+        self._links.broadcast(goodbye)
+        linger = self.barrier.deadline.seconds if goodbye is Goodbye.FINISHED else pace.MIN_DEADLINE
+        self._ended, self._linger_until = True, self.clock + linger
+
+    @property
+    def closed(self) -> bool:
+        listening = any(self.membership[member].state is State.ALIVE for member in self._links.open)
+        return self.clock >= self._linger_until or (self._linger_until < math.inf and not listening)
+
+    def tick(self, now: float) -> None:
+        self._advance(now)
+        self._links.keep_alive(self._status(), self._heartbeat, now)
+        if self._ended:
+            return  # From here on, silence says nothing about anyone.
+        self.barrier.tick(self.clock)
+        self._links.request(self.clock)
+        for name, member in self.membership.members.items():
+            if member.state is State.FINISHED:
+                self._reviewed = -1  # It becomes one to fill in for as rounds pass, with no change of state.
+            silent = self.clock - member.heard >= DEAD_LINK_SECONDS
+            if silent and member.state is not State.ALIVE and name in self._links.open:
+                self._hang_up(name, "it fell silent")
+        waited = self.clock - self.barrier.opened
+        overdue = waited >= (pace.MIN_DEADLINE if self.started else REMINDER_SECONDS)
+        if overdue and self.clock - self._reminded >= REMINDER_SECONDS and (self.awaited or not self.started):
+            self._reminded, self._work.overdue = self.clock, self.awaited
+
+    @property
+    def awaited(self) -> list[str]:
+        """The members that this node is waiting for."""
+        if self.started:
+            return self.barrier.awaited
+        return [name for name in self.barrier.neighbours if self.membership[name].state is State.EXPECTED]
+
+    def drain(self) -> Work:
+        if not self._ended:
+            if self._reviewed != self.membership.changes:
+                self._review()
+                self._links.request(self.clock)
+            if not self.started:
+                self._begin()
+            elif self.barrier.waiting:
+                self._poll()
+        work, self._work = self._work, Work()
+        return work
+
+    # What a member says
+
+    def _on_piece(self, member: str, link: Connection, length: int, frame: Frame | None) -> None:
+        peer, began = self.membership[member], self.clock if link.frame_began is None else link.frame_began
+        peer.received, peer.transfer = peer.received + length, min(self.clock - began, self._patience)
+        link.frame_began = None if frame else began
+        if frame:
+            if peer.status.waiting:
+                peer.status = replace(peer.status, waiting=False)
+            self._note_round(member, link, frame.round)
+            self.barrier.on_frame(member, frame, self.clock)
+
+    def _on_control(self, member: str, link: Connection, message: Control, now: float) -> bool:
+        """Returns whether the message made room for frames."""
+        peer = self.membership[member]
+        match message:
+            case Taken(sender, sequence) if (lane := link.outbox.lanes.get(sender)) and lane.acknowledge(sequence):
+                self._links.request(self.clock)
+                return True
+            case Status():
+                peer.status = message
+                self._note_round(member, link, message.round)
+            case Ping(number):
+                self._links.send(member, Pong(number))
+            case Pong(number) if seconds := link.outbox.gauge.note_pong(number, now):
+                peer.round_trip = min(seconds, peer.round_trip or pace.MAX_ROUND_TRIP)
+            case Resync(sender) if lane := link.outbox.lanes.get(sender):
+                lane.resync_wanted = True
+                self._links.request(self.clock)
+            case Will(text):
+                link.frame_began = None
+                if member not in self._wills_read:
+                    self._wills_read.add(member)
+                    self._work.orders.append(Inherit(member, text))
+            case Goodbye():
+                self.on_goodbye(member, message, now)
+        return False
+
+    def _note_round(self, member: str, link: Connection, round: int) -> None:
+        if round > link.round:
+            link.round = round
+            self._observe(member, Sign.ADVANCED, "it has moved on")
+
+    # Rounds
+
+    def _begin(self) -> None:
+        """Start the run, if everyone is linked, or it is already under way, or patience has run out."""
+        barrier, neighbours = self.barrier, self._neighbours()
+        if neighbours and self.admission.refusals.keys() >= set(barrier.neighbours):
+            self._refused_since = min(self._refused_since, self.clock)
+            if self.clock - self._refused_since >= REFUSED_SECONDS:
+                causes = "; ".join(f"{member}: {reason}" for member, reason in self.admission.refusals.items())
+                self._end(Ending("refused", f"no neighbour can train with this node. {causes}"))
+            return
+        self._refused_since = math.inf
+        ready = start.linked_hops(neighbours) > self._hops or self.clock >= self._patience
+        if ready or start.under_way(neighbours, barrier.liars, self._setup.resume_at is not None):
+            self.started, self._reviewed = True, -1
+            barrier.was_away = any(member.status.round > barrier.round + 1 for member in neighbours)
+            barrier.begin(self.clock)
+            self._order_step()
+        if (status := self._status()) != self._announced:
+            self._announced = status
+            self._links.broadcast(status)
+
+    def _poll(self) -> None:
+        barrier = self.barrier
+        if outcome := barrier.poll(self.clock):
+            self._decide(outcome)
+        elif not self._applying and (frames := barrier.make_room()):
+            self._applying = True
+            self._work.orders.append(Apply(frames))
+        else:
+            if barrier.alone_since is not None:
+                self._give_up(self.clock - barrier.alone_since)
+            return
+        for sender, source in barrier.sources.items():
+            if sequence := source.inbox.acknowledge():
+                self._links.send(source.member, Taken(sender, sequence))
+
+    def _decide(self, outcome: Outcome) -> None:
+        sources, round = self.barrier.sources, self._round
+        trusted = (name for name in outcome.lags if name not in self._unfit and name not in outcome.virtual)
+        self.horizon.hear([sources[name].inbox.until for name in trusted], outcome.next_round)
+        # A jump never skips the last round, in which this node meets the others' final frames.
+        self._round = max(round + 1, min(outcome.next_round, self.horizon.last_round))
+        if outcome.leaders:
+            self._record("adopted", None, catch_up.explain(outcome.next_round - round))
+        self._work.orders.append(Decision(*outcome[:4], self._step()))
+
+    def _order_step(self) -> None:
+        if step := self._step():
+            self._work.orders.append(step)
+        else:
+            self._end(Ending("finished", "no round is left"))
+
+    def _step(self) -> Step | None:
+        if not self._overtime and self.horizon.in_overtime(self._round):
+            self._overtime = True
+            sequel = "trains on with them"
+            if self.horizon.obstacle:
+                sequel = f"only mixes, and the model may forget its data ({self.horizon.obstacle})"
+            self._record("overtime", None, f"its {self.horizon.own} rounds are over but others go on, so it {sequel}")
+        return self.horizon.step(self._round, self.speakers.duties)
+
+    def _give_up(self, alone: float) -> None:
+        if all(member.state in (State.FINISHED, State.LEFT, State.STALLED) for member in self._neighbours()):
+            self._end(Ending("stranded", "every neighbour has finished, left or stalled"))
+        elif alone >= self._patience:
+            self._end(Ending("stranded", f"no neighbour for {alone:.0f} s"))
+
+    def _end(self, ending: Ending) -> None:
+        if not self._ended:
+            self._ended = True
+            self._work.orders.append(ending)
+            if ending.state == "stranded":
+                self._record("stranded", None, ending.reason)
+
+    # Keeping the view current
+
+    def _review(self) -> None:
+        """Follow a change in who is there, or in which agents run here."""
+        members = self.membership.members
+        if self.started:
+            hosted = {sender for sender, _ in self._links.feeds} - {self.name}
+            unfit = self._unfit | self._excluded | self._departed | self._agentless
+            for sender in self.speakers.review(hosted, unfit, self.clock):
+                self._links.send(self.barrier.sources[sender].member, Resync(sender))
+        self._links.route(self.speakers.audience)
+        self._work.dial += sorted(members.keys() - self._dialled)
+        self._dialled.update(members)
+        departed = frozenset(name for name, member in members.items() if member.state is State.LEFT)
+        if departed != self._departed:
+            self._departed = self._work.departed = departed
+        self._reviewed = self.membership.changes
+
+    def _observe(self, member: str, sign: Sign, reason: str) -> None:
+        self.membership.observe(member, sign, reason, self.clock, self.barrier.round)
+
+    def _hang_up(self, member: str, reason: str) -> None:
+        self._work.close[member] = reason
+        self.on_closed(member, reason, self._now)
+
+    def _exclude(self, member: str) -> None:
+        """It refused fill-in, left, or broke the protocol."""
+        if member not in self._excluded:
+            self._excluded.add(member)
+            self._work.orders.append(Exclude(member))
+            self._reviewed = -1
+
+    def _record(self, kind: str, peer: str | None, reason: str) -> None:
+        self.barrier.was_away |= kind == "returned"
+        if event := self._filter.admit(Event(self.barrier.round, kind, peer, reason)):
+            self._work.events.append(event)
+
+    def _neighbours(self) -> list[Member]:
+        return [self.membership[name] for name in self.barrier.neighbours]
+
+    def _status(self) -> Status:
+        hops = 0 if self.started else start.linked_hops(self._neighbours())
+        return Status(self.barrier.round, self.started, hops, self.barrier.waiting)
+
+    def _advance(self, now: float) -> float:
+        gap, self._now = now - self._now, now
+        if gap > MAX_TICK:
+            self.barrier.was_away |= gap >= self.barrier.deadline.seconds / 2
+            gap = MAX_TICK
+        self.clock += gap
+        return gap

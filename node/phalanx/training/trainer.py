@@ -1,0 +1,94 @@
+"""A node's tensors and the work done on them in each round."""
+
+import copy
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx import aggregation, tasks
+from phalanx.aggregation.rule import Rule
+from phalanx.learning import algorithms
+from phalanx.learning.flat import snapshot
+from phalanx.learning.learner import Learner
+from phalanx.learning.task import Task
+from phalanx.protocol.work import Decision, Event, Step
+from phalanx.run.config import Run
+from phalanx.run.topology import Topology, most_liars
+from phalanx.training.agent_factory import AgentFactory
+from phalanx.training.agents import Agents
+from phalanx.training.participant import Participant
+
+
+def make_learner(run: Run, name: str, alter: Callable[[Task], Task] | None = None) -> Learner:
+    task = tasks.build(run, name)
+    seed = run.seed, run.members.index(name)
+    return algorithms.create(alter(task) if alter else task, run.training, seed, run.privacy)
+
+
+def make_rule(run: Run, budget: float) -> Rule:
+    return aggregation.create(run.aggregation.rule, budget, run.aggregation.pre)
+
+
+class Trainer:
+    """The node and the agents that it hosts take each round together. Agents are made on `synthesis`."""
+
+    def __init__(
+        self,
+        run: Run,
+        graph: Topology,
+        name: str,
+        learner: Learner,
+        record: Callable[[Event], None],
+        synthesis: Executor,
+        rules: Callable[[Run, float], Rule] = make_rule,
+    ) -> None:
+        self.run, self.graph, self.learner, self._rules = run, graph, learner, rules
+        self.node = self._participant(name, learner, record)
+        self.factory = AgentFactory(run, graph, self.node)
+        self.agents = Agents(
+            self.factory, lambda peer, agent: self._participant(peer, agent, lambda _: None), synthesis, record
+        )
+
+    @property
+    def liars(self) -> int:
+        return most_liars([self.graph.weight] * len(self.node.neighbours), self.node.rule.delta_max)
+
+    def step(self, step: Step) -> dict[str, Tensor]:
+        """The half-steps to send, by sender, with the node's own last."""
+        halves = self.agents.step(step)
+        self.node.step(step)
+        return halves | {self.node.name: self.learner.half}
+
+    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor]) -> None:
+        """`halves` are those of the senders that `decision` names."""
+        if decision.leaders:
+            self.node.adopt([halves[name] for name in decision.leaders])
+            for agent in self.agents.running.values():
+                self.factory.wake(agent.learner)
+            return
+        if self.factory.memory.recording and step.trains:
+            exact = (name for name, lag in decision.lags.items() if not lag and name not in decision.virtual)
+            self.factory.remember(step.round, {name: halves[name] for name in exact})
+        if self.agents.running:
+            here = {name: agent.learner.half for name, agent in self.agents.running.items() if name not in halves}
+            decision = decision._replace(virtual=decision.virtual | dict.fromkeys(here, self.node.name))
+            halves = {**halves, **here, self.node.name: self.learner.half}
+            self.agents.mix(step, decision, halves)
+        self.node.mix(step, decision, halves)
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A copy of all that is needed to go on: tensors, and JSON values."""
+        tensors, values = self.node.state()
+        tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | {"random": torch.get_rng_state()}
+        return tensors, copy.deepcopy(values) | {"barred": self.factory.excluded()}
+
+    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        self.node.restore(tensors, values)
+        for peer in values["barred"]:
+            self.factory.exclude(peer)
+
+    def _participant(self, name: str, learner: Learner, record: Callable[[Event], None]) -> Participant:
+        return Participant(self.run, self.graph, name, learner, self._rules(self.run, self.graph.budget(name)), record)
