@@ -82,6 +82,8 @@ class Display:
         parts = [f"{sum(node.state == 'finished' for node in nodes)} of {len(nodes)} nodes finished"]
         if accuracy := summary["accuracy"]:
             parts.append(f"mean test accuracy {accuracy['mean']:.1%} (lowest {accuracy['min']:.1%})")
+        if spent := [node.result.epsilon for node in nodes if node.result and node.result.epsilon]:
+            parts.append(f"ε at most {max(spent):.3g}")
         if pace := summary["rounds_per_second"]:
             parts.append(f"{pace:.4g} rounds per second")
         self.say(f"{', '.join(parts)}.\nResults are in {folder}")

@@ -88,6 +88,7 @@ def test_crashes_and_longer_runs_never_overspend(tmp_path):
 def test_a_ledger_of_the_first_release_counts_against_a_budget(tmp_path):
     (tmp_path / "ledger").write_text('{"format": 1, "spent": [[1.0, 0.125, 100], [1.0, 0.125, 50]]}')
     moved, epsilon = spend(tmp_path / "ledger", 100)
+    assert f"already spent ε = {epsilon:.3g}" in Ledger(private(task()), tmp_path / "ledger").statement()[-1]
     assert moved == 0 and 10 < epsilon < 12
 
 

@@ -90,6 +90,8 @@ def run(
         raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
     if result.epsilon is not None:
         print(f"Privacy spent so far: ε = {result.epsilon:.3g}")
+    if result.budget_spent_at is not None:
+        print(f"The budget ran out, so this site's rows were not trained on from round {result.budget_spent_at}.")
     if lock.has_left(here.folder):
         print(f"Left the run at round {result.round}.")
     elif result.state == "stopped":

@@ -87,6 +87,7 @@ class Node:
         """The rounds for which this site has steps of its own, once that is known."""
         self._hooks, self._loop = hooks or Hooks(), loop or background.loop()
         self._started = False
+        self._budget_spent_at: int | None = None
         with ExitStack() as held:
             if folder:
                 held.enter_context(lock.occupy(folder))
@@ -107,6 +108,8 @@ class Node:
             if saved:
                 torch.set_rng_state(saved.tensors["random"])
         self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, Private) else None
+        for line in self._ledger.statement() if self._ledger else ():
+            log.info("%s", line)
         self.round = self._horizon = saved.round if saved else 0
         setup = Setup(
             self.name,
@@ -154,8 +157,9 @@ class Node:
         assert step
         if self._folder and step.round < step.horizon:
             self._folder.offer(step.round)
-        if self._ledger and step.trains:
-            self._ledger.spend()
+        if self._ledger and step.trains and not self._ledger.spend():
+            step = step._replace(trains=False)
+            self._note_budget_spent(step.round)
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
         offer = Offer(self.feeds.encode(halves, step), self.trainer.factory.unfit(), self.trainer.liars)
@@ -249,6 +253,12 @@ class Node:
             if order.state == "finished":
                 self.round = self._horizon = max(min(self.round + 1, self._horizon), self.rounds or 0)
 
+    def _note_budget_spent(self, round: int) -> None:
+        if self._budget_spent_at is None:
+            self._budget_spent_at = round
+            reason = "another step would exceed privacy.epsilon, so it only mixes, and the model may forget its data"
+            self.record(Event(round, "budget-spent", None, reason))
+
     def _do(self, chore: Chore) -> None:
         match chore:
             case Apply(frames):
@@ -308,6 +318,7 @@ class Node:
             self.timing.rounds_per_second,
             self.timing.longest,
             self.communicator.links.bytes_sent,
+            self._budget_spent_at,
         )
         if self._folder and self._started:
             results.write(self._folder.path, self.config, self.trainer.node, result)

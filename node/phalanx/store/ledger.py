@@ -43,15 +43,24 @@ class Ledger:
         if budget := learner.privacy.epsilon:
             learner.steps_left = accounting.most_steps(lambda more: self._epsilon(more) <= budget, learner.plan.steps)
 
-    def spend(self) -> None:
-        """Call it before each round's step. Raises OSError rather than let a step go unrecorded."""
+    def statement(self) -> list[str]:
+        """What a site is shown before anything leaves it."""
+        earlier = [f"privacy: earlier starts have already spent ε = {self._epsilon(0):.3g}"] if self._earlier else []
+        return self._learner.statement() + earlier
+
+    def spend(self) -> bool:
+        """Call it before each round's step. False if the budget does not allow one.
+
+        Raises OSError rather than let a step go unrecorded.
+        """
         learner = self._learner
         if learner.exhausted:
-            return
+            return False
         self._steps += learner.steps
         if self._steps > self._written:
             # What a crash would waste is kept to a small part of the run, and within the budget.
             self._write(self._steps + int(min(BLOCK, learner.plan.steps // 50, learner.steps_left - learner.steps)))
+        return True
 
     def close(self) -> float:
         """Write down the exact count, and return ε at the run's δ."""

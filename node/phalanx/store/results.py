@@ -30,6 +30,8 @@ class Result:
     rounds_per_second: float | None = None
     longest_round_seconds: float | None = None
     bytes_sent: int | None = None
+    budget_spent_at: int | None = None
+    """The round from which the privacy budget allowed no step, if it ran out."""
 
 
 def evaluation_due(run: Run, before: int, after: int) -> bool:

@@ -61,7 +61,7 @@ class Private(Learner):
         return self.steps_left < self.steps
 
     def statement(self) -> list[str]:
-        """What a site is shown before anything leaves it."""
+        """What the whole run spends, and what that does not cover."""
         plan, privacy = self.plan, self.privacy
         spent = accounting.epsilon((plan,), privacy.delta)
         norm = (
