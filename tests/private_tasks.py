@@ -83,9 +83,9 @@ def lora(node=None, causal=False, width=32):
         model.classifier.requires_grad_()
     return phalanx.Task(
         model,
-        tokens(node.index if node else 0, 1024, causal),
+        tokens(node.index if node else 0, 2048, causal),
         tokens(1000, padded=causal),
-        optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.02),
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.05),
     )
 
 
