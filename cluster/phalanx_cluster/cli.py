@@ -72,7 +72,7 @@ def check(
     import asyncio
 
     from phalanx import aggregation
-    from phalanx.commands import check, rehearsal
+    from phalanx.commands import check, dry_run
     from phalanx.daemon import node, site
     from phalanx.run import runfile
     from phalanx_cluster import attacks
@@ -91,7 +91,7 @@ def check(
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name)
     hello = node.hello(here.run, here.identity, learner)
-    print(*rehearsal.rehearse(here.run, learner, name), sep="\n")
+    print(*dry_run.rehearse(here.run, learner, name), sep="\n")
     links = asyncio.run(check.links(here, hello))
     for member, (sound, words) in links.items():
         print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")

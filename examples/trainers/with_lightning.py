@@ -10,9 +10,10 @@ from pathlib import Path
 import lightning
 import torch
 from digits import split
-from phalanx.integrations.lightning import PhalanxCallback
 from torch import nn
 from torch.utils.data import DataLoader
+
+from phalanx.integrations.lightning import PhalanxCallback
 
 
 class Classifier(lightning.LightningModule):

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 from digits import split
-from phalanx.integrations.huggingface import PhalanxCallback
 from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
+
+from phalanx.integrations.huggingface import PhalanxCallback
 
 name = sys.argv[1]
 train, test = ([{"pixel_values": image, "labels": label} for image, label in rows] for rows in split(name))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -34,6 +34,10 @@ def join(
     loss: Callable[[Any, Any], Tensor] | None = None,
     sample: Data | None = None,
     optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    local: Sequence[str] = (),
+    unfreezes: Sequence[str] | None = None,
+    steps: int | None = None,
     key: Location | None = None,
     listen: str | None = None,
     out: Location | None = None,
@@ -43,21 +47,27 @@ def join(
     Seed torch before you build `model`: every site must start from the same values.
     With `loss` and `sample`, some of this site's data, it can host an agent for a lost peer. The agent steps
     with `optimizer(parameters)`, or else as the run file's [training] says.
+    `step`, `local` and `unfreezes` are as in a `Task`, and `step` may take the place of `loss`.
+    With `steps`, the number that your loop will take, a site with fewer than others spreads them over the run.
     With `out`, it keeps checkpoints and results there, and resumes from them.
     """
     here = site.load(Path(run_file), name, (), Path(key) if key else None, None, listen)
-    if (loss is None) != (sample is None):
-        raise PhalanxError("join takes `loss` and `sample` together")
+    if (loss is None and step is None) != (sample is None):
+        raise PhalanxError("join takes `loss` and `sample` together, or `step` and `sample`")
+    if steps is not None and not (isinstance(steps, int) and 0 <= steps < horizon.ENDLESS):
+        raise PhalanxError(f"`steps` is the number of times that your loop will call exchange(), not {steps!r}")
     if here.run.privacy or here.run.training.compare_alone or here.run.training.algorithm != "dsgd":
         raise PhalanxError("with join your loop takes the steps: remove [privacy], algorithm and compare_alone")
     data = TensorDataset(torch.empty(0), torch.empty(0)) if sample is None else sample
-    task = Task(model, data, loss=loss or nn.functional.cross_entropy, optimizer=optimizer)
+    loss = loss or nn.functional.cross_entropy
+    task = Task(model, data, loss=loss, optimizer=optimizer, step=step, local=local, unfreezes=unfreezes)
     run = here.run
     if sample is None:
         run = run.model_copy(update={"fill_in": run.fill_in.model_copy(update={"memory_mb": 0.0})})
     learner = OwnLoop(task, run.training, (run.seed, run.members.index(name)))
+    learner.planned_steps = steps or 0
     node = Node(run, here.identity, Path(out) if out else None, learner=learner)
-    return Peer(node, learner, Rehearsal(model, None if sample is None else task), here.listen)
+    return Peer(node, learner, Rehearsal(model, None if sample is None else learner), here.listen)
 
 
 class Peer:
@@ -69,7 +79,7 @@ class Peer:
     def __init__(self, node: Node, learner: OwnLoop, rehearsal: Rehearsal, listen: str | None) -> None:
         self._node, self._learner, self._rehearsal, self._listen = node, learner, rehearsal, listen
         self._entered = False
-        self._undone = 0
+        self._undone = self._steps = 0
         learner.hand_back()
 
     @property
@@ -91,6 +101,7 @@ class Peer:
             raise PhalanxError("call exchange() inside the `with phalanx.join(...)` block")
         self._rehearsal.note_exchange()
         if self._round():
+            self._keep_pace()
             return True
         self._undone += 1
         if self._undone == 1 and self._node.ending:
@@ -137,10 +148,27 @@ class Peer:
             if not self._node.step:
                 self._learner.descend()
                 return False
-            with torch.enable_grad():
+            # The caller may be inside `no_grad` or `autocast`, which are not meant for the rule's arithmetic.
+            with torch.enable_grad(), torch.autocast(self._learner.model.device.type, enabled=False):
                 return self._node.exchange()
         finally:
             self._learner.hand_back()
+
+    def _keep_pace(self) -> None:
+        """Take steps for the loop until it is as far through the run as through its own steps.
+
+        Its learning-rate schedule and its pauses then fall where the longest loop's do.
+        """
+        node, planned = self._node, self._learner.planned_steps
+        self._steps += 1
+        if self._steps > planned:
+            return
+        claims = node.communicator.core.admission.loop_steps.items()
+        longest = max((steps for name, steps in claims if name not in node.trainer.node.distrusted), default=0)
+        due = self._steps * min(longest, horizon.OPEN_STRETCH * planned) // planned
+        while node.step and node.round < due and not self._rehearsal.obstacle():
+            self._rehearsal.step(at_mean_rate=False)
+            self._round()
 
     def _stay(self) -> None:
         node = self._node
@@ -150,5 +178,5 @@ class Peer:
             node.run_out_of_steps(self._rehearsal.obstacle())
         while node.step:
             if node.step.trains:
-                self._rehearsal.step()
+                self._rehearsal.step(at_mean_rate=True)
             self._round()

@@ -16,6 +16,7 @@ from phalanx.commands import check
 from phalanx.learning import algorithms, parts
 from phalanx.learning.flat import snapshot
 from phalanx.run.config import Run, Training
+from phalanx_cluster.simulator.runner import simulate
 from tests import habits
 from tests.support import cluster
 
@@ -74,16 +75,17 @@ def test_a_step_that_is_not_finite_leaves_the_local_parts_as_they_were():
 @pytest.mark.parametrize(
     ("local", "words"),
     [
-        (["centre"], "layout differs at head.weight; name .* in `local`"),
-        (["head"], "initial model differs in centre; .* `local`"),
+        (["centre"], r"'head.weight \[3, 8\]' in place of 'head.weight \[2, 8\]'; name .* in `local`"),
+        (["head"], "initial model differs in centre.* `local`"),
         (["haed.bias"], "names 'haed.bias', which the model lacks; is it 'head.bias'"),
         ("head", r"write local=\['head'\]"),
         (["*"], "nothing to exchange"),
     ],
 )
-def test_a_difference_between_sites_is_named(local, words):
+@pytest.mark.parametrize("command", [lambda run: list(check.tasks_agree(run)), simulate], ids=["check", "simulate"])
+def test_a_difference_between_sites_is_named(command, local, words):
     with pytest.raises(PhalanxError, match=words):
-        list(check.tasks_agree(run_of("personal", local=local)))
+        command(run_of("personal", local=local))
 
 
 def drawn_first(node, own_seed):

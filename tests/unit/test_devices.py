@@ -72,4 +72,4 @@ def test_a_fingerprint_makes_float64_only_of_what_it_has_brought_to_the_cpu():
 
     brought, learner = [], algorithms.create(habits.layer_rebinds(0), Training(), [0])
     with AppleGpu():
-        assert learner.flat.fingerprint()[1] == pytest.approx(learner.task.model[0].weight.sum().item())
+        assert learner.flat.fingerprint()[0] == pytest.approx(learner.task.model[0].weight.sum().item())

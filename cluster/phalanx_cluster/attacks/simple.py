@@ -44,9 +44,15 @@ def echo(scene: Scene) -> Tensor:
 def flipped(task: Task) -> Task:
     """`task` with every label c taken as C − 1 − c."""
 
-    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    if task.step:
+        raise PhalanxError("attack.kind = 'label-flip' cannot see the labels of a task that has its own `step`")
+
+    def flip(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if targets.is_floating_point():
             raise PhalanxError("attack.kind = 'label-flip' needs a classification task")
-        return task.loss(outputs, outputs.shape[1] - 1 - targets)
+        return outputs, outputs.shape[1] - 1 - targets
 
-    return replace(task, loss=loss)
+    if isinstance(task.loss, torch.nn.Module):  # It must stay the loss, since it may have parameters.
+        task.loss.register_forward_pre_hook(lambda _, arguments: flip(*arguments))
+        return task
+    return replace(task, loss=lambda outputs, targets: task.loss(*flip(outputs, targets)))

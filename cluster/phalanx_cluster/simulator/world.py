@@ -12,6 +12,7 @@ from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run import topology
 from phalanx.run.config import FillIn, Run
 from phalanx.training.codec import Encoder
+from phalanx.training.same_start import SameStart
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx_cluster import attacks
 from phalanx_cluster.attacks.scene import Scene
@@ -53,6 +54,7 @@ class World:
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
         self._lying_since: dict[tuple[str, str], int] = {}
         """By lost peer and attacker: the round in which the attacker became the peer's host."""
+        self._start = SameStart()
         self.seats = {name: self._seat(name) for name in run.members}
         for name, seat in self.seats.items():
             if will := seat.trainer.factory.will():
@@ -68,6 +70,7 @@ class World:
         run = self.run if self.run.faults else self.run.model_copy(update={"fill_in": FillIn(method="drop")})
         flips = run.attack.kind == attacks.LABEL_FLIP and name not in self.honest
         learner = make_learner(run, name, attacks.simple.flipped if flips else None)
+        self._start.require(name, learner)
         return Seat(Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create))
 
     def play(self, round: int) -> None:

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 
 import grpc
 
-from phalanx import tasks
-from phalanx.commands.rehearsal import rehearse, stage
+from phalanx.commands.dry_run import rehearse, stage
 from phalanx.daemon.site import Site
 from phalanx.errors import Violation
-from phalanx.learning import algorithms
 from phalanx.learning.learner import Learner
-from phalanx.learning.start import Start
 from phalanx.protocol import handshake
 from phalanx.run import topology
 from phalanx.run.config import Run
+from phalanx.training.same_start import SameStart
+from phalanx.training.trainer import make_learner
 from phalanx.transport import channels
 from phalanx.transport.links import knock
 from phalanx.v1 import peer_pb2 as pb
@@ -24,16 +23,15 @@ PROBE_SECONDS = 4.0
 
 def learner(run: Run, name: str) -> Learner:
     with stage(name, "building the task", "call its function in plain Python for the whole traceback"):
-        return algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)), run.privacy)
+        return make_learner(run, name)
 
 
 def tasks_agree(run: Run) -> Iterator[str]:
     """Rehearsals for every node of a run on this machine."""
-    first = None
+    start = SameStart()
     for name in run.honest:
         each = learner(run, name)
-        first = first or Start.of(name, each)
-        first.require(Start.of(name, each))
+        start.require(name, each)
         yield from rehearse(run, each, name)
 
 

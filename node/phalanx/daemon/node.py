@@ -19,6 +19,7 @@ from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
+from phalanx.learning import generators
 from phalanx.learning.algorithms.private import PrivateDsgd
 from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
@@ -46,6 +47,7 @@ from phalanx.store.folder import Folder
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
 from phalanx.store.telemetry import Journal, Timing
+from phalanx.training import same_start
 from phalanx.training.feeds import Feeds
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx.transport.identity import Identity
@@ -56,9 +58,8 @@ T = TypeVar("T")
 
 
 def hello(run: Run, identity: Identity, initial: Learner, rounds: int = 0) -> pb.Hello:
-    own = pb.Hello(
-        layout=initial.layout(), initial_model=initial.flat.fingerprint(), rounds=rounds, process=secrets.randbits(64)
-    )
+    own = same_start.describe(initial)
+    own.MergeFrom(pb.Hello(rounds=rounds, loop_steps=initial.planned_steps, process=secrets.randbits(64)))
     return handshake.hello(run, topology.build(run), identity.name, identity.certificates, own)
 
 
@@ -105,7 +106,7 @@ class Node:
         if not own_loop:
             torch.manual_seed(run.seed << 16 | run.members.index(self.name))  # Each node has its own dropout.
             if saved:
-                torch.set_rng_state(saved.tensors["random"])
+                generators.restore(saved.tensors, learner.model.device)
         self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, PrivateDsgd) else None
         self.round = self._horizon = saved.round if saved else 0
         setup = Setup(

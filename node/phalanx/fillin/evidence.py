@@ -60,10 +60,12 @@ class Evidence:
         """None for regression."""
         if self.targets.is_floating_point():
             return None
-        # Where the loss has a head of its own, the model's outputs are not one to a class.
+        # Where the loss has a head of its own, or a step gives no outputs, only the loss shows the classes.
         with torch.no_grad(), Witness() as witness:
-            outputs = self.outputs(self.learner.x, self.inputs[:2])
-        return max(2, (witness.calls[0].scores if witness.calls else outputs)[0].numel())
+            self.loss(self.learner.x, self.inputs[:2], self.targets[:2])
+        with torch.no_grad():
+            scores = witness.calls[0].scores if witness.calls else self.outputs(self.learner.x, self.inputs[:2])
+        return max(2, scores[0].numel())
 
     def batch(self, inputs: Tensor, targets: Tensor) -> Batch:
         """A batch in the form that the model takes."""

@@ -49,8 +49,12 @@ def _copy(value: Any, memo: Memo) -> Any:
     memo |= {id(each): object.__new__(type(each)) for each in eager}
     # A compiled module cannot be differentiated twice, so the copy is of the module inside it.
     memo |= {id(each): memo[id(each._orig_mod)] for each in modules if "_orig_mod" in each._modules}
-    for module in eager:
-        _fill(module, memo, without=["_compiled_call_impl"])
+    for module in reversed(eager):
+        try:
+            # A module says what a copy should lack, as Lightning's does of its trainer.
+            memo[id(module)].__setstate__(_or_shared(module.__getstate__(), memo))
+        except RuntimeError:  # A reparametrised one refuses to.
+            _fill(module, memo, without=["_compiled_call_impl"])
     return copy.deepcopy(value, memo)
 
 

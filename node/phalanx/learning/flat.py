@@ -1,6 +1,5 @@
 """A model as one float32 vector."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from phalanx.errors import PhalanxError
 from phalanx.learning.parts import Parts, label
 
 HALF = (torch.float16, torch.bfloat16)
+MOST_NAMED = 2048
+"""A fingerprint pools the tensors beyond these, so that it fits in one message."""
 
 
 class FlatModel:
@@ -148,24 +149,22 @@ class FlatModel:
         return repr([(label(path), shape) for path, shape in self.shapes.items()])
 
     def fingerprint(self) -> list[float]:
-        """For each tensor that the sites must agree on, a checksum of its name and shape, then its sum.
+        """The sum of each tensor that the sites must agree on.
 
         A hash would be too strict: one seed gives normal draws that differ in the last bit between processors.
         """
-        marks: list[float] = []
-        for name, tensor in self._agreed().items():
-            pieces = real(tensor.detach()).flatten().split(2**20)
-            total = sum(float(piece.cpu().double().nan_to_num(0.0, 0.0, 0.0).sum()) for piece in pieces)
-            marks += zlib.crc32(f"{name} {tuple(tensor.shape)}".encode()) % 2**24, total
-        return marks
+        sums = [_sum(tensor) for tensor in self._agreed().values()]
+        return sums if len(sums) <= MOST_NAMED else [*sums[:MOST_NAMED], sum(sums[MOST_NAMED:])]
 
     def names(self) -> list[str]:
-        """The tensors of `fingerprint`, in its order."""
-        return list(self._agreed())
+        """What each number of `fingerprint` is the sum of."""
+        names = [f"{label(path)} {list(tensor.shape)}" for path, tensor in self._agreed().items()]
+        return (
+            names if len(names) <= MOST_NAMED else [*names[:MOST_NAMED], f"the last {len(names) - MOST_NAMED} tensors"]
+        )
 
     def _agreed(self) -> dict[str, Tensor]:
-        parts = self.parts
-        return {label(path): each for path, each in (parts.shared | parts.buffers | parts.frozen).items()}
+        return {**self.parts.shared, **self.parts.buffers, **self.parts.frozen}
 
     def _apart(self) -> list[int]:
         """The parameters that are not views of the vector."""
@@ -198,6 +197,12 @@ def like(values: Tensor, parameter: Tensor) -> Tensor:
         indices = parameter.detach().coalesce().indices()
         return torch.sparse_coo_tensor(indices, values, parameter.shape, is_coalesced=True, check_invariants=False)
     return values
+
+
+def _sum(tensor: Tensor) -> float:
+    """On the CPU, since not every device has float64, and in pieces, since a tensor may be huge."""
+    pieces = real(tensor.detach()).flatten().split(2**20)
+    return sum(float(piece.cpu().double().nan_to_num(0.0, 0.0, 0.0).sum()) for piece in pieces)
 
 
 def _glimpse(tensor: Tensor) -> Tensor:

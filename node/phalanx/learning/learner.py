@@ -31,6 +31,8 @@ class Learner(ABC):
     """Whether a round waits for every neighbour."""
     own_loop = False
     """Whether the user's code takes the steps."""
+    planned_steps = 0
+    """How many it will take, if it has said so."""
 
     def __init__(self, task: Task, training: Training, seed: Sequence[int]) -> None:
         self.task, self.training, self.seed = task, training, seed

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from itertools import zip_longest
 
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology
@@ -35,17 +36,28 @@ def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
         return f"its run's name is {theirs.run[:64]!r}, and ours is {ours.run!r}"
     if theirs.seed != ours.seed:
         return f"its seed is {theirs.seed}, and ours is {ours.seed}"
-    if theirs.layout != ours.layout:
-        return "it has a different model: the layout (names and shapes of the parameters, or the CSV schema) differs"
-    if len(theirs.initial_model) != len(ours.initial_model) or not all(
-        math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-3)
-        for one, other in zip(ours.initial_model, theirs.initial_model, strict=True)
-    ):
-        return (
-            "its initial model differs: every site must call torch.manual_seed with one seed before it builds the model"
-        )
+    if reason := _model_mismatch(ours, theirs):
+        return reason
     if abs(theirs.revision - ours.revision) > 1:
         return f"its revision is {theirs.revision}, and ours is {ours.revision}; they may differ by one"
     if theirs.revision == ours.revision and theirs.membership != ours.membership:
         return "its run file has other peers, certificates or edges under the same revision"
+    return None
+
+
+def _model_mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
+    for one, other in zip_longest(ours.tensors, theirs.tensors, fillvalue="nothing"):
+        if one != other:
+            return (
+                f"it has a different model: the layout has {other[:128]!r} in place of {one!r}; "
+                "name what is each site's own in `local`"
+            )
+    if theirs.layout != ours.layout or len(theirs.initial_model) != len(ours.initial_model):
+        return "it has a different model: the layout (which parameters are exchanged, or the CSV schema) differs"
+    for name, own_sum, its_sum in zip_longest(ours.tensors, ours.initial_model, theirs.initial_model):
+        if not math.isclose(own_sum, its_sum, rel_tol=1e-4, abs_tol=1e-3):
+            return (
+                f"its initial model differs in {name}; if that is each site's own, name it in `local`, "
+                "or else call torch.manual_seed with one seed just before you make the model"
+            )
     return None

@@ -24,6 +24,8 @@ class Checkpoint:
     """The first round still to be run."""
     tensors: dict[str, Tensor]
     values: dict[str, Any]
+    layout: str | None = None
+    """The layout that its file names, once it has been read from one."""
 
 
 class Damaged(Exception):
@@ -40,9 +42,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 
 class Store:
-    """One node's checkpoints. `owner` says whose they are: the run's name, seed and layout, and the node."""
+    """One node's checkpoints. `owner` says whose they are: the run's name, seed and layout, and the node.
 
-    def __init__(self, folder: Path, owner: dict[str, Any], kept: int = 2) -> None:
+    Files with `other_layout` are read too, and are the caller's to convert.
+    """
+
+    def __init__(self, folder: Path, owner: dict[str, Any], kept: int = 2, other_layout: str | None = None) -> None:
+        self._other_layout = other_layout
         self._folder = folder
         self._owner = owner
         self._kept = kept
@@ -101,10 +107,11 @@ class Store:
             raise Damaged(error) from None
         state = json.loads(metadata["state"])
         for key, ours in self._owner.items():
-            if (theirs := state["owner"].get(key)) != ours:
+            theirs = state["owner"].get(key)
+            if theirs != ours and not (key == "layout" and theirs == self._other_layout):
                 difference = "model layout differs" if key == "layout" else f"{key} is {theirs!r}, not {ours!r}"
                 raise PhalanxError(f"{path} is from another run: its {difference}; choose another --out")
-        return Checkpoint(state["round"], tensors, state["values"])
+        return Checkpoint(state["round"], tensors, state["values"], state["owner"].get("layout"))
 
 
 def _digest(text: str, tensors: dict[str, Tensor]) -> str:

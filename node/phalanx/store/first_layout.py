@@ -10,6 +10,7 @@ from torch import Tensor
 
 from phalanx.learning.learner import Learner
 from phalanx.learning.parts import uncompiled
+from phalanx.store.checkpoint import Checkpoint
 
 
 class FirstLayout:
@@ -26,9 +27,11 @@ class FirstLayout:
         shapes += [(path.removeprefix("model."), flat.shapes[path]) for path in flat.buffers]
         self.digest = hashlib.sha256((repr(shapes) + learner.task.about.get("meaning", "")).encode()).hexdigest()
 
-    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors of such a file, as they are laid out now."""
-        return {uncompiled(name): self._tensor(name.partition("/")[0], each) for name, each in tensors.items()}
+    def convert(self, saved: Checkpoint) -> dict[str, Tensor]:
+        """The tensors of a file of either layout, as they are laid out now."""
+        if saved.layout == self._learner.layout():
+            return saved.tensors
+        return {uncompiled(name): self._tensor(name.partition("/")[0], each) for name, each in saved.tensors.items()}
 
     def _tensor(self, kind: str, old: Tensor) -> Tensor:
         if kind not in ("model", "momentum", "gradient"):

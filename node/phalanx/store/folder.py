@@ -10,6 +10,7 @@ from phalanx.learning.flat import snapshot
 from phalanx.protocol.work import Event
 from phalanx.store import results
 from phalanx.store.checkpoint import Checkpoint, Store
+from phalanx.store.first_layout import FirstLayout
 from phalanx.training.trainer import Trainer
 
 MIN_SECONDS = 5.0
@@ -23,9 +24,10 @@ class Folder:
         owner = {"name": run.name, "seed": run.seed, "layout": trainer.learner.layout(), "node": trainer.node.name}
         self.path = path
         self._trainer, self._record = trainer, record
-        self._checkpoints = Store(path / "checkpoints", owner, kept=2)
+        self._first = FirstLayout(trainer.learner)
+        self._checkpoints = Store(path / "checkpoints", owner, 2, self._first.digest)
         # Apart from checkpoints, because it is large and seldom changes. One copy, so that erasing is final.
-        self._memory = Store(path / "memory", owner, kept=1)
+        self._memory = Store(path / "memory", owner, 1, self._first.digest)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writes: list[Future[None]] = []
         self._round: int | None = None
@@ -39,10 +41,10 @@ class Folder:
             if (self.path / results.MODEL).exists():
                 raise PhalanxError(f"{self.path} holds an earlier run's model; choose another --out")
             return None
-        self._trainer.restore(saved.tensors, saved.values)
+        self._trainer.restore(self._first.convert(saved), saved.values)
         try:
             if memory := self._memory.load(self._note_damage):
-                self._trainer.factory.restore(memory.tensors, memory.values)
+                self._trainer.factory.restore(self._first.convert(memory), memory.values)
         except PhalanxError as error:
             self._note_damage(f"what it remembered of its neighbours is unusable: {error}")
         self._record(Event(saved.round, "resumed", None, f"from a checkpoint, at round {saved.round}"))

@@ -5,8 +5,10 @@ them: one of torch's losses for classes, and an optimiser that gets that loss's 
 that a loop adds for privacy fails this test, so a rehearsal never sends what the loop would have hidden.
 """
 
+import logging
+import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
@@ -19,9 +21,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from phalanx.learning import batches
+from phalanx.learning.algorithms.own_optimizer import held
 from phalanx.learning.batches import Batch
-from phalanx.learning.task import Task
+from phalanx.learning.flat import real
+from phalanx.learning.learner import Learner
+
+log = logging.getLogger("phalanx")
 
 WATCHED_STEPS = 64
 MAX_BYTES = 256 << 20
@@ -43,10 +48,10 @@ class _Lesson:
 
 
 class Rehearsal:
-    """`task` holds the loss and the sample that the user gave to `join`, if any. They take the place of watching."""
+    """`told` has the loss and the sample that the user gave to `join`, if any. They take the place of watching."""
 
-    def __init__(self, model: nn.Module, task: Task | None) -> None:
-        self._model, self._task = model, task
+    def __init__(self, model: nn.Module, told: Learner | None) -> None:
+        self._model, self._told = model, told
         self._probe = [each for each in model.parameters() if each.requires_grad][-1]
         self._lessons: list[_Lesson] = []
         self._unstepped: list[_Lesson] = []
@@ -58,13 +63,16 @@ class Rehearsal:
         self._objection: str | None = None
         self._steps = self._bytes = 0
         self._hooks = ExitStack()
-        self._batches: Iterator[Batch] | None = None
+        self._longest = 0.0
+        """The length of the longest gradient that the optimiser was given, which is the limit if the loop clips."""
+        self._replayed = 0
+        self._stepping = False
 
     def watch(self) -> None:
         _WATCHED[self._model] = self
         self._hooks.callback(_WATCHED.pop, self._model)
         self._hooks.enter_context(self._probe.register_post_accumulate_grad_hook(self._note_gradient))
-        if not self._task and not isinstance(self._model, torch.jit.ScriptModule):
+        if not self._told and not isinstance(self._model, torch.jit.ScriptModule):
             self._hooks.enter_context(self._model.register_forward_hook(_after_forward, with_kwargs=True))
 
     def close(self) -> None:
@@ -84,36 +92,50 @@ class Rehearsal:
         """Why the loop cannot be gone on with, if that is so."""
         if self._objection or self._optimizer is None:
             return self._objection or "no torch optimiser was seen to step the model"
-        return None if self._task or self._lessons else "its loss is not known: give `join` a `loss` and a `sample`"
+        return None if self._told or self._lessons else "its loss is not known: give `join` a `loss` and a `sample`"
 
-    def step(self) -> None:
-        """Move the model as one more step of the loop would, at the loop's mean learning rate."""
-        assert self._optimizer
-        lesson, groups = self._next_lesson(), self._optimizer.param_groups
+    def step(self, at_mean_rate: bool) -> None:
+        """Move the model as one more step of the loop would, at the loop's mean learning rate or its present one."""
+        if self._objection or not self._optimizer:
+            return
+        groups = self._optimizer.param_groups
         kept = [group["lr"] for group in groups]
-        for index, rate in self._rates.items():
+        for index, rate in self._rates.items() if at_mean_rate else ():
             groups[index]["lr"] = rate
+        self._stepping = True
         self._optimizer.zero_grad()
-        with torch.enable_grad():
-            batch = lesson.batch.to(self._probe.device)
-            (lesson.weight * lesson.loss(batch.through(self._model), batch.targets)).backward()
-        self._optimizer.step()
+        try:
+            self._descend(self._optimizer)
+        except Exception as error:  # The user's code is being run where it was not written to be.
+            self._objection = f"a step on its behalf failed ({type(error).__name__}: {error})".splitlines()[0]
+            log.warning("no more steps are taken for the loop: %s", self._objection)
         self._optimizer.zero_grad()
+        self._stepping = False
         for group, rate in zip(groups, kept, strict=True):
             group["lr"] = rate
 
-    def _next_lesson(self) -> _Lesson:
-        self._steps += 1
-        if self._task is None:
-            lesson = random.Random(self._steps).choice(self._lessons)
-            return _Lesson(lesson.batch, lesson.loss, median(each.weight for each in self._lessons))
-        self._batches = self._batches or batches.endless(self._task.train, 32, [0])
-        return _Lesson(next(self._batches), self._task.loss, 1.0)
+    def _descend(self, optimizer: Optimizer) -> None:
+        with torch.enable_grad():
+            self._next_loss().backward()
+        if math.isfinite(length := _length(optimizer)):
+            for gradient in _gradients(optimizer) if length > self._longest else ():
+                gradient.mul_(self._longest / length)
+            optimizer.step()
+
+    def _next_loss(self) -> Tensor:
+        if self._told:
+            return self._told.objective.forward(self._told.next_batch()).loss
+        self._replayed += 1
+        lesson = random.Random(self._replayed).choice(self._lessons)
+        batch = lesson.batch.to(self._probe.device)
+        return median(each.weight for each in self._lessons) * lesson.loss(batch.through(self._model), batch.targets)
 
     # What the hooks see
 
     def note_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
         outputs = getattr(outputs, "logits", outputs)
+        if self._stepping:
+            return
         if not isinstance(outputs, Tensor) or not outputs.requires_grad or (args and kwargs) or self._bytes > MAX_BYTES:
             return
         inputs = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), kwargs or list(args))
@@ -127,8 +149,8 @@ class Rehearsal:
         outputs.register_hook(note_slope)
 
     def _note_gradient(self, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        self._gradient = parameter.grad.detach().to_dense().to(torch.float64, copy=True)
+        if parameter.grad is not None and not self._stepping:
+            self._gradient = _in_double(parameter.grad)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if not self._is_stepped_by(optimizer):
@@ -137,12 +159,14 @@ class Rehearsal:
         if given is None or computed is None:
             self._objection = "its optimiser's gradient does not come from a plain backward()"
         elif computed.any() and computed.isfinite().all():
-            fit, scale = _compare(given.to_dense().double(), computed)
+            fit, scale = _compare(_in_double(given), computed)
             if not fit >= LEAST_GRADIENT_FIT:
                 self._objection = "the loop alters its gradients, perhaps for privacy"
             for lesson in self._unstepped:
                 lesson.weight *= scale * len(self._unstepped)
             self._lessons += self._unstepped
+            if math.isfinite(length := _length(optimizer)):
+                self._longest = max(self._longest, length)
         self._unstepped, self._gradient = [], None
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -150,7 +174,19 @@ class Rehearsal:
             self._stepped = self._probe.detach().clone()
 
     def _is_stepped_by(self, optimizer: Optimizer) -> bool:
-        return any(each is self._probe for group in optimizer.param_groups for each in group["params"])
+        return not self._stepping and any(each is self._probe for each in held(optimizer))
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [each.grad for each in held(optimizer) if each.grad is not None]
+
+
+def _length(optimizer: Optimizer) -> float:
+    return math.hypot(*(float(real(each).float().norm()) for each in _gradients(optimizer)))
+
+
+def _in_double(gradient: Tensor) -> Tensor:
+    return real(gradient.detach().to_dense()).cpu().to(torch.float64, copy=True)
 
 
 def _recognise(outputs: Tensor, slope: Tensor) -> tuple[Loss, Tensor, float] | None:
@@ -186,9 +222,25 @@ def _after_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         rehearsal.note_forward(args, kwargs, outputs)
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    for rehearsal in list(_WATCHED.values()):
-        rehearsal.before_step(optimizer)
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def look() -> None:
+        for rehearsal in list(_WATCHED.values()):
+            rehearsal.before_step(optimizer)
+
+    closure = kwargs.get("closure")
+    if not _WATCHED or not closure or isinstance(optimizer, torch.optim.LBFGS):
+        look()
+        return None
+
+    # Lightning computes the gradient only inside the step.
+    def watched_closure() -> Any:
+        loss = closure()
+        look()
+        return loss
+
+    return args, kwargs | {"closure": watched_closure}
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:

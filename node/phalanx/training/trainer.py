@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from phalanx import aggregation, tasks
 from phalanx.aggregation.rule import Rule
-from phalanx.learning import algorithms
+from phalanx.learning import algorithms, generators
 from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
@@ -82,7 +81,9 @@ class Trainer:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A copy of all that is needed to go on: tensors, and JSON values."""
         tensors, values = self.node.state()
-        tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | {"random": torch.get_rng_state()}
+        tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | generators.state(
+            self.learner.model.device
+        )
         return tensors, copy.deepcopy(values) | {"barred": self.factory.excluded()}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:

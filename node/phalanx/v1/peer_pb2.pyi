@@ -96,6 +96,8 @@ class Hello(_message.Message):
     ROUNDS_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
     NAME_TAKEN_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    LOOP_STEPS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -115,9 +117,15 @@ class Hello(_message.Message):
     """Drawn at random by each process, to tell two under one name apart."""
     name_taken: _builtins.bool
     """In an answer: another process is linked under the caller's name."""
+    loop_steps: _builtins.int
+    """Not compared. The steps that the member's own loop plans, or 0."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Sums over 16 equal parts of the initial vector, then over frozen parameters."""
+        """The sum of the initial values of each of `tensors`."""
+
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The name and shape of each tensor that the sites must agree on."""
 
     def __init__(
         self,
@@ -134,10 +142,12 @@ class Hello(_message.Message):
         rounds: _builtins.int = ...,
         process: _builtins.int = ...,
         name_taken: _builtins.bool = ...,
+        tensors: _abc.Iterable[_builtins.str] | None = ...,
+        loop_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "loop_steps", b"loop_steps", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from phalanx import PhalanxError
-from phalanx.commands.rehearsal import rehearse
+from phalanx.commands.dry_run import rehearse
 from phalanx.learning import algorithms
 from phalanx.run.config import Run
 from tests.habits import loader, mlp, points, task
@@ -36,7 +36,7 @@ FAULTS = {
     r"last batch \(size 1\).*drop_last=True": lambda: replace(
         task(nn.Sequential(mlp(), nn.BatchNorm1d(2)), 0), train=DataLoader(TensorDataset(*points(0, 641)), 16)
     ),
-    r"a later round failed at test_rehearsal.py:\d+ \(IndexError": lambda: task(
+    r"a later round failed at test_dry_run.py:\d+ \(IndexError": lambda: task(
         mlp(), 0, schedule=lambda round: [1.0, 0.5][round // 100]
     ),
     "evaluation failed.*KeyError.*metrics": lambda: task(mlp(), 0, metrics={"bad": lambda *_: {}["missing"]}),

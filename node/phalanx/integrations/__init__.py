@@ -1,0 +1,1 @@
+"""Callbacks that join a run from inside another library's training loop."""
