@@ -1,14 +1,18 @@
-"""Three sites of unequal size. Alice holds six of the ten digits, Bob three and Carol one."""
+"""Three sites of unequal size, with 60%, 30% and 10% of the rows. Each has mostly digits of its own."""
+
+import random
 
 import torch
 from sklearn.datasets import load_digits
 
-DIGITS = {"alice": range(6), "bob": range(6, 9), "carol": range(9, 10)}
+OWNERS = ["alice"] * 6 + ["bob"] * 3 + ["carol"]
+Rows = list[tuple[torch.Tensor, int]]
 
 
-def split(name: str) -> tuple[list[tuple[torch.Tensor, int]], list[tuple[torch.Tensor, int]]]:
-    """A site's training rows, and test rows of all ten digits."""
-    digits = load_digits()
+def split(name: str) -> tuple[Rows, Rows]:
+    """A site's training rows, or everyone's for "all", and test rows of all ten digits."""
+    digits, dice = load_digits(), random.Random(0)
     images = torch.tensor(digits.images / 8 - 1, dtype=torch.float32).unsqueeze(1)
     rows = list(zip(images, digits.target.tolist(), strict=True))
-    return [row for index, row in enumerate(rows) if index % 5 and row[1] in DIGITS[name]], rows[::5]
+    owners = [OWNERS[digit] if dice.random() < 0.7 else dice.choice(OWNERS) for _, digit in rows]
+    return [row for index, row in enumerate(rows) if index % 5 and name in (owners[index], "all")], rows[::5]

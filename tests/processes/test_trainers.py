@@ -8,6 +8,17 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "trainers"
+PAUSE = """
+import sys, time, torch
+
+def pause(module, _, modes=[False]):
+    "Bob's first validation after a step takes longer than a round's deadline."
+    if sys.argv[1] == "bob" and module.training != modes[-1] and len(modes) < 3:
+        modes.append(module.training)
+        time.sleep(0 if module.training else 3)
+
+torch.nn.modules.module.register_module_forward_pre_hook(pause)
+"""
 
 
 def accuracies(folder, script, names):
@@ -29,10 +40,11 @@ def accuracies(folder, script, names):
 def test_unequal_sites_end_within_three_points_of_pooled_training(script, sites, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     run = sites(["alice", "bob", "carol"])
-    for name in script, "digits.py":
-        shutil.copy(EXAMPLE / name, run.folder)
-    lines = [line for line in (EXAMPLE / script).read_text().splitlines() if not line.endswith("# Phalanx")]
-    (run.folder / "pooled.py").write_text("\n".join(['import digits\ndigits.DIGITS["all"] = range(10)', *lines]))
+    shutil.copy(EXAMPLE / "digits.py", run.folder)
+    text = (EXAMPLE / script).read_text()
+    (run.folder / script).write_text(PAUSE + text)
+    lines = [line for line in text.splitlines() if not line.endswith("# Phalanx")]
+    (run.folder / "pooled.py").write_text("\n".join(lines))
 
     [pooled] = accuracies(run.folder, "pooled.py", ["all"])
     shared = accuracies(run.folder, script, run.names)
