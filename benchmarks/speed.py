@@ -104,7 +104,9 @@ def main() -> None:
     parser.add_argument("--link", nargs=2, type=float, metavar=("MBIT/S", "SECONDS"), help="Uplink and delay, as root.")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        wan = Wan(NODES + 1, options.link[1], megabits=options.link[0], mtu=9000) if options.link else None
+        wan = (
+            Wan(NODES + 1, options.link[1], megabits=options.link[:1] * (NODES + 1), mtu=9000) if options.link else None
+        )
         network = Network(wan and stack.enter_context(wan))
         contenders: dict[str, Contender] = {"Phalanx": partial(phalanx, network, options.run_file, "int8")}
         if options.float32:

@@ -12,6 +12,7 @@ import struct
 import subprocess
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
 TUNSETIFF, IFF_TUN_NO_PI = 0x400454CA, 0x1001
@@ -21,15 +22,16 @@ QUEUE_SECONDS = 0.2
 
 class Wan:
     def __init__(
-        self, hosts: int, delay: float, loss: float = 0.0, megabits: float | None = None, mtu: int = 1500
+        self, hosts: int, delay: float, loss: float = 0.0, megabits: Sequence[float | None] = (), mtu: int = 1500
     ) -> None:
+        """`megabits` gives each host's uplink. Where it is None or left out, there is no limit."""
         self.addresses = [f"10.77.0.{index + 1}" for index in range(hosts)]
         self.cut_off: set[int] = set()
         """The hosts on the far side of a partition."""
         self.carried = 0
         """Bytes delivered so far."""
         self._names = [f"phx{os.getpid()}h{index}" for index in range(hosts)]
-        self._delay, self._loss, self._megabits, self._mtu = delay, loss, megabits, mtu
+        self._delay, self._loss, self._megabits, self._mtu = delay, loss, megabits or [None] * hosts, mtu
         self._devices: list[int] = []
         self._running = True
         self._router = threading.Thread(target=self._route)
@@ -72,9 +74,8 @@ class Wan:
                 routable = packet[0] >> 4 == 4 and 0 <= target < len(self._devices)
                 apart = (source in self.cut_off) != (target in self.cut_off)
                 if routable and not apart and rng.random() >= self._loss and free_at[source] < now + QUEUE_SECONDS:
-                    free_at[source] = max(free_at[source], now) + (
-                        8e-6 * len(packet) / self._megabits if self._megabits else 0
-                    )
+                    megabits = self._megabits[source]
+                    free_at[source] = max(free_at[source], now) + (8e-6 * len(packet) / megabits if megabits else 0)
                     heapq.heappush(flying, (free_at[source] + self._delay, target, packet))
             while flying and flying[0][0] <= time.monotonic():
                 _, target, packet = heapq.heappop(flying)

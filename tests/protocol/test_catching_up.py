@@ -93,3 +93,14 @@ def test_a_site_that_has_had_to_go_gets_an_agent():
     world = with_lengths([5, 400, 400])
     world.run_for(3)
     assert "node-0" in world.ended and any("node-0" in each.closed[-1].virtual for each in world.actors.values())
+
+
+def test_a_site_that_returns_just_before_the_end_gets_some_of_its_rounds_back():
+    world = with_lengths([200] * 4)
+    world.at(1, world.crash, "node-3")
+    while world.actors["node-0"].round < 180:
+        world.run_for(0.01)
+    world.start("node-3", rounds=200)
+    world.run_for(3)
+    assert len({actor.trained[-1] for actor in world.ended.values()}) == 1 and not world.actors
+    assert len(world.ended["node-3"].trained) == 1 + 200 * horizon.MAKE_UP

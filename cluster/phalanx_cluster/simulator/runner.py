@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from itertools import count, takewhile
 from pathlib import Path
 
 import torch
@@ -56,7 +57,7 @@ def simulate(run: Run) -> Record:
 
 def _play(world: World, record: Record, show: Callable[[], None]) -> None:
     run, timing = world.run, Timing()
-    for round in range(world.last_round + 1):
+    for round in takewhile(lambda round: round <= world.horizon.last_round, count()):
         for fault in run.faults:
             if fault.round == round:
                 record.add_fault(fault, round)

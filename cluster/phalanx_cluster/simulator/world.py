@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phalanx.protocol import catch_up, hosts
+from phalanx.protocol.horizon import Horizon
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run import topology
 from phalanx.run.config import FillIn, Run
@@ -47,7 +48,8 @@ class Seat:
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None]) -> None:
         self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
-        self.last_round = run.rounds + topology.mixing_rounds(run, self.graph) - 1
+        self.horizon = Horizon(run, self.graph, run.members[0], run.rounds)
+        """One for all, because news takes no time here."""
         self.honest = set(run.honest)
         self._record, self._attack, self._synthesis = record, attacks.find(run), synthesis.Delayed()
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
@@ -73,12 +75,15 @@ class World:
     def play(self, round: int) -> None:
         self.plan.advance(round)
         self._synthesis.advance(round)
-        plain = Step(round, round < self.run.rounds, self.run.rounds)
-        steps = {name: plain._replace(duties=self._duties(name)) for name in self.seats if self._works(name, round)}
+        working = [name for name in self.seats if self._works(name, round)]
+        for name in working:
+            if self.seats[name].away and name not in self._liars:
+                self._catch_up(name, round)
+        plain = self.horizon.step(round)
+        assert plain
+        steps = {name: plain._replace(duties=self._duties(name)) for name in working}
         for name in sorted(steps.keys() & self._liars):
             self._lie_for(steps.pop(name).duties, name, round)
-        for name in [name for name in steps if self.seats[name].away]:
-            self._catch_up(name, steps[name])
         learners = [self.seats[name].trainer.learner for name in steps]
         if self._batched and learners and plain.trains:
             cohort.prepare(learners)
@@ -117,14 +122,15 @@ class World:
         if name in self.honest:
             self._record(name, event)
 
-    def _catch_up(self, name: str, step: Step) -> None:
-        seat = self.seats[name]
+    def _catch_up(self, name: str, round: int) -> None:
+        seat, step = self.seats[name], Step(round, False, self.horizon.round)
         live = [peer for peer in self.graph.neighbours[name] if peer not in seat.absent]
         ahead = [peer for peer in live if self.seats[peer].mixed > seat.mixed + 1 or peer in self._liars]
         if catch_up.target([step.round] * len(ahead), len(live), seat.trainer.liars, starting=True, was_away=True):
             halves = self._halves(name, {peer: peer for peer in ahead}, torch.zeros_like(self._initial))
             seat.trainer.mix(step, Decision([], {}, {}, ahead, step), halves)
-            self._note(name, Event(step.round, "adopted", None, catch_up.explain(seat.away)))
+            self.horizon.make_up(seat.away, round)
+            self._note(name, Event(round, "adopted", None, catch_up.explain(seat.away)))
         seat.away, seat.mixed = 0, step.round - 1
 
     def _mix(self, name: str, step: Step, uphill: Tensor) -> None:
@@ -135,7 +141,7 @@ class World:
             peer: 0 if member in self._liars else step.round - self.seats[member].round
             for peer, member in speakers.items()
         }
-        following = step if step.round < self.last_round else None
+        following = step if step.round < self.horizon.last_round else None
         self.seats[name].trainer.mix(step, Decision([], lags, virtual, [], following), halves)
 
     def _speakers(self, name: str, round: int) -> dict[str, str]:

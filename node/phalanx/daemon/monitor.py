@@ -15,9 +15,9 @@ from prometheus_client.registry import Collector
 from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
-from phalanx.protocol.horizon import ENDLESS
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Goodbye
+from phalanx.protocol.work import ENDLESS
 from phalanx.store import lock
 
 SECONDS = 1.0

@@ -54,6 +54,9 @@ from phalanx.v1 import peer_pb2 as pb
 log = logging.getLogger("phalanx")
 T = TypeVar("T")
 
+SYNTHESIS_SECONDS = 0.15
+"""A host gives each round this long for making an agent. Quick rounds would otherwise forget the peer meanwhile."""
+
 
 def hello(run: Run, identity: Identity, initial: Learner, rounds: int = 0) -> pb.Hello:
     own = pb.Hello(
@@ -156,6 +159,8 @@ class Node:
             self._folder.offer(step.round)
         if self._ledger and step.trains:
             self._ledger.spend()
+        if step.duties and self.config.network.wait == "all":
+            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
         offer = Offer(self.feeds.encode(halves, step), self.trainer.factory.unfit(), self.trainer.liars)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from phalanx.errors import Violation
-from phalanx.protocol import catch_up, horizon, pace, start
+from phalanx.protocol import catch_up, pace, start
 from phalanx.protocol.admission import Admission
 from phalanx.protocol.barrier import Barrier, Outcome
 from phalanx.protocol.connections import Connection, Connections
@@ -16,7 +16,7 @@ from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping,
 from phalanx.protocol.speakers import Speakers
 from phalanx.protocol.work import Apply, Decision, Encode, Ending, Event, Exclude, Inherit, Offer, Parcel, Step, Work
 from phalanx.run.config import Run
-from phalanx.run.topology import Topology, mixing_rounds
+from phalanx.run.topology import Topology
 from phalanx.v1 import peer_pb2 as pb
 
 MAX_TICK = 0.25
@@ -66,13 +66,7 @@ class Core:
         self.admission = Admission(self.name, setup.hello, self._record)
         self.speakers = Speakers(self.barrier, graph)
         self._hops = graph.diameter
-        self.horizon = Horizon(
-            setup.hello.rounds or None,
-            self._round,
-            graph.diameter,
-            mixing_rounds(run, graph),
-            horizon.obstacle(run, self.name),
-        )
+        self.horizon = Horizon(run, graph, self.name, setup.hello.rounds or None, self._round)
         self._heartbeat = min(HEARTBEAT_SECONDS, self.barrier.deadline.seconds / 4)
         self.tick_seconds = min(0.1, self._heartbeat / 2)
         self._setup, self._patience, self._now = setup, run.network.patience, now
@@ -108,6 +102,7 @@ class Core:
     def on_link(self, member: str, theirs: pb.Hello, now: float) -> None:
         self._advance(now)
         self.admission.note_link(member, theirs, now)
+        self.horizon.planned = max(self.horizon.planned, theirs.rounds)
         self.membership.expect(member, self.clock)
         self._observe(member, Sign.LINKED, "it has a link again")
         peer = self.membership[member]
@@ -328,10 +323,11 @@ class Core:
         sources, round = self.barrier.sources, self._round
         trusted = (name for name in outcome.lags if name not in self._unfit and name not in outcome.virtual)
         self.horizon.hear([sources[name].inbox.until for name in trusted], outcome.next_round)
+        if outcome.leaders:
+            self.horizon.make_up(outcome.next_round - round, outcome.next_round)
+            self._record("adopted", None, catch_up.explain(outcome.next_round - round))
         # A jump never skips the last round, in which this node meets the others' final frames.
         self._round = max(round + 1, min(outcome.next_round, self.horizon.last_round))
-        if outcome.leaders:
-            self._record("adopted", None, catch_up.explain(outcome.next_round - round))
         self._work.orders.append(Decision(*outcome[:4], self._step()))
 
     def _order_step(self) -> None:

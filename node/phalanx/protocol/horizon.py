@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-from phalanx.protocol.work import Step
+from phalanx.protocol.work import ENDLESS, Step
 from phalanx.run.config import Run
+from phalanx.run.topology import Topology, mixing_rounds
 
-ENDLESS = 2**47
 STRETCH, OPEN_STRETCH = 10, 1000
 """Neighbours can keep a site in the run for at most this many times its own rounds.
 
 The second is for a loop of the user's own, whose steps are usually in proportion to the site's rows.
 """
+MAKE_UP = 0.2
+"""A site that has missed rounds gets as many before the run ends, up to this share of the run."""
 
 
 def obstacle(run: Run, name: str) -> str | None:
@@ -27,17 +29,20 @@ class Horizon:
     live member keeps saying that it trains, and those who repeat its word cannot add to it.
     """
 
-    def __init__(self, rounds: int | None, resume_at: int, hops: int, mixing_rounds: int, obstacle: str | None) -> None:
+    def __init__(self, run: Run, graph: Topology, name: str, rounds: int | None, resume_at: int = 0) -> None:
         self.own = ENDLESS if rounds is None else rounds
         """The rounds for which this site has steps. `rounds` is None where its own loop decides."""
-        self.obstacle = obstacle
+        self.obstacle = obstacle(run, name)
         """What keeps it from training on after those while others do, as it must if the model is not to forget it."""
-        self._heard, self._hops, self._mixing_rounds = resume_at, hops, mixing_rounds
-        self._stretch = OPEN_STRETCH if rounds is None else STRETCH
+        self.planned = self.own
+        """The most rounds that a run file here or at a neighbour gives. No schedule is asked about a later one."""
+        self._heard, self._hops, self._mixing_rounds = resume_at, graph.diameter, mixing_rounds(run, graph)
+        self._open = rounds is None
+        self._makes_up = not (self._open or self.obstacle or run.refusers)
 
     @property
     def round(self) -> int:
-        return max(self.own, min(self._heard, self._stretch * max(1, self.own)))
+        return max(self.own, min(self._heard, (OPEN_STRETCH if self._open else STRETCH) * max(1, self.own)))
 
     @property
     def last_round(self) -> int:
@@ -47,12 +52,18 @@ class Horizon:
         """What the trusted neighbours said in the round before `round`."""
         self._heard = max(self._heard, min(max(claims, default=0), round + self._hops))
 
+    def make_up(self, missed: int, round: int) -> None:
+        """A site that comes back just before the end asks for a few more rounds, in which its data counts again."""
+        if self._makes_up and round < self.own:
+            self._heard = max(self._heard, round + min(missed, int(MAKE_UP * self.own)))
+
     def in_overtime(self, round: int) -> bool:
         """Whether others train in `round`, although this site's own steps have run out."""
         # Loops that end together have each heard that the others would go on for `hops` more rounds.
-        return self.own <= round < self.round and self.round > self.own + self._hops * (self._stretch == OPEN_STRETCH)
+        return self.own <= round < self.round and self.round > self.own + self._hops * self._open
 
-    def step(self, round: int, duties: frozenset[str]) -> Step | None:
+    def step(self, round: int, duties: frozenset[str] = frozenset()) -> Step | None:
         if round > self.last_round:
             return None
-        return Step(round, round < self.own or (not self.obstacle and self.in_overtime(round)), self.round, duties)
+        trains = round < self.own or (not self.obstacle and self.in_overtime(round))
+        return Step(round, trains, self.round, duties, self.planned)

@@ -5,6 +5,9 @@ from typing import Literal, NamedTuple
 
 from phalanx.protocol.messages import Frame
 
+ENDLESS = 2**47
+"""Stands for a number of rounds that is not yet known."""
+
 
 @dataclass(frozen=True)
 class Event:
@@ -53,6 +56,8 @@ class Step(NamedTuple):
     """The first round in which, as far as this node knows, nobody trains."""
     duties: frozenset[str] = frozenset()
     """The lost peers whose agents this node should host."""
+    planned: int = ENDLESS
+    """From this round on, the learning rate stays as it was in the round before."""
 
 
 class Decision(NamedTuple):

@@ -1,7 +1,7 @@
 """The virtual agents that a node hosts, from synthesis to retirement. No failure of theirs harms the host."""
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -45,6 +45,10 @@ class Agents:
         for peer, agent in list(self.running.items()):
             with self._guarded(step.round, peer):
                 agent.mix(step._replace(trains=step.round < step.horizon), decision, halves)
+
+    def await_synthesis(self, seconds: float) -> None:
+        if self._pending:
+            wait(self._pending.values(), seconds)
 
     def close(self) -> None:
         self._synthesis.shutdown(wait=False, cancel_futures=True)

@@ -48,7 +48,7 @@ class Participant:
     def step(self, step: Step) -> None:
         if not step.trains:
             self.learner.rest()
-        elif not self.learner.step(step.round):
+        elif not self.learner.step(min(step.round, step.planned - 1)):
             self._note_unsound(step.round, None, "its own loss or step is not finite, so it keeps its last good model")
         elif self._run.aggregation.raise_delta:
             self._review_budget(step.round)
