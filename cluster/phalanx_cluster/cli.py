@@ -89,7 +89,7 @@ def check(
         return
     here = site.load(run_file, name, overrides or [], key, data=data)
     aggregation.create(here.run.aggregation.rule, 0.0)
-    learner = check.learner(here.run, name)
+    learner = check.learner(here.run, name, here.folder)
     hello = node.hello(here.run, here.identity, learner)
     print(*dry_run.rehearse(here.run, learner, name), sep="\n")
     links = asyncio.run(check.links(here, hello))

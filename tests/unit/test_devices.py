@@ -1,5 +1,8 @@
 """Device handling, as far as it can be tested with no GPU. Like a GPU's, meta tensors do not mix with the CPU's."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,9 +11,9 @@ from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
-from phalanx import Task
-from phalanx.learning import algorithms, batches, copies
-from phalanx.run.config import Training
+from phalanx import Task, tasks
+from phalanx.learning import algorithms, batches, copies, generators
+from phalanx.run.config import Run, Training
 from tests import habits
 
 META = torch.device("meta")
@@ -73,3 +76,23 @@ def test_a_fingerprint_makes_float64_only_of_what_it_has_brought_to_the_cpu():
     brought, learner = [], algorithms.create(habits.layer_rebinds(0), Training(), [0])
     with AppleGpu():
         assert learner.flat.fingerprint()[0] == pytest.approx(learner.task.model[0].weight.sum().item())
+
+
+def test_a_launcher_with_a_gpu_leaves_a_tasks_import_to_the_nodes_that_it_forks(tmp_path, monkeypatch):
+    (tmp_path / "touches.py").write_text("raise RuntimeError('CUDA was initialised')")
+    run = Run.model_validate({"task": {"name": f"{tmp_path / 'touches.py'}:build"}})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    tasks.preload(run)
+    with pytest.raises(RuntimeError, match="CUDA was"):
+        tasks.build(run, "node-0")
+
+
+def test_every_generator_is_restored(monkeypatch):
+    cuda, restored = torch.device("cuda", 1), []
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.tensor([device.index]))
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.append((state.item(), device)))
+    saved, draws = generators.state(cuda), []
+    for _ in range(2):
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+        generators.restore(saved, cuda)
+    assert draws[0] == draws[1] and restored == [(1, cuda)] * 2

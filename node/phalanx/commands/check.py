@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from pathlib import Path
 
 import grpc
 
@@ -12,6 +13,7 @@ from phalanx.learning.learner import Learner
 from phalanx.protocol import handshake
 from phalanx.run import topology
 from phalanx.run.config import Run
+from phalanx.store.folder import reseeds
 from phalanx.training.same_start import SameStart
 from phalanx.training.trainer import make_learner
 from phalanx.transport import channels
@@ -21,9 +23,9 @@ from phalanx.v1 import peer_pb2 as pb
 PROBE_SECONDS = 4.0
 
 
-def learner(run: Run, name: str) -> Learner:
+def learner(run: Run, name: str, folder: Path | None = None) -> Learner:
     with stage(name, "building the task", "call its function in plain Python for the whole traceback"):
-        return make_learner(run, name)
+        return make_learner(run, name, reseed=reseeds(folder))
 
 
 def tasks_agree(run: Run) -> Iterator[str]:

@@ -43,7 +43,7 @@ from phalanx.protocol.work import (
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.store import lock, results
-from phalanx.store.folder import Folder
+from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
 from phalanx.store.telemetry import Journal, Timing
@@ -100,7 +100,7 @@ class Node:
     def _load(self, identity: Identity, folder: Path | None, own_loop: Learner | None) -> None:
         run, graph = self.config, topology.build(self.config)
         self._journal = Journal(folder, self.name, run.telemetry.tensorboard)
-        learner = own_loop or make_learner(run, self.name, self._hooks.task)
+        learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner, self.rounds or 0)
         self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
         self.feeds = Feeds(learner.model, exact=run.network.codec == "float32")

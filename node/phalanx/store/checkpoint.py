@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,14 @@ class Store:
             return checkpoint
         if damaged:
             raise PhalanxError(f"every checkpoint in {self._folder} is damaged; move the folder away to start afresh")
+        return None
+
+    def peek(self) -> dict[str, Any] | None:
+        """The values of the newest checkpoint whose header can be read, unchecked."""
+        for path in self._paths():
+            with suppress(SafetensorError, KeyError, ValueError), safe_open(path, "pt") as file:
+                values: dict[str, Any] = json.loads((file.metadata() or {})["state"])["values"]
+                return values
         return None
 
     def _paths(self) -> list[Path]:

@@ -18,11 +18,20 @@ MAX_SHARE = 0.02
 """Unless the run file sets an interval, writing checkpoints takes at most this share of the time."""
 
 
+def reseeds(path: Path | None) -> bool:
+    """False for a run begun by release 0.1.0, which seeded `build` only once.
+
+    Its frozen parameters and its split of the rows must be drawn again as they were then.
+    """
+    values = Store(path / "checkpoints", {}).peek() if path else None
+    return values is None or bool(values.get("reseeds"))
+
+
 class Folder:
     def __init__(self, path: Path, trainer: Trainer, record: Callable[[Event], None]) -> None:
         run = trainer.run
         owner = {"name": run.name, "seed": run.seed, "layout": trainer.learner.layout(), "node": trainer.node.name}
-        self.path = path
+        self.path, self._reseeds = path, reseeds(path)
         self._trainer, self._record = trainer, record
         self._first = FirstLayout(trainer.learner)
         self._checkpoints = Store(path / "checkpoints", owner, 2, self._first.digest)
@@ -62,7 +71,7 @@ class Folder:
             round // every > self._round // every if every else time.monotonic() >= self._next_time
         ):
             self._round = round
-            self._start(self._checkpoints, Checkpoint(round, *self._trainer.state()))
+            self._start(self._checkpoints, self._checkpoint(round))
 
     def save_memory(self, round: int) -> None:
         if state := self._trainer.factory.unsaved():
@@ -75,7 +84,11 @@ class Folder:
         self._thread.shutdown()
         for write in self._writes:
             write.result()
-        self._checkpoints.save(Checkpoint(round, *self._trainer.state()))
+        self._checkpoints.save(self._checkpoint(round))
+
+    def _checkpoint(self, round: int) -> Checkpoint:
+        tensors, values = self._trainer.state()
+        return Checkpoint(round, tensors, values | {"reseeds": self._reseeds})
 
     def _note_damage(self, damage: str) -> None:
         self._record(Event(0, "checkpoint-damaged", None, damage))

@@ -14,14 +14,14 @@ from phalanx.run.config import Run
 from phalanx.tasks import datasets, models, partitions, seeding
 
 
-def build(run: Run, name: str) -> Task:
-    """The task of node `name`. Every node gets the same initial model, because the seed comes first."""
+def build(run: Run, name: str, reseed: bool = True) -> Task:
+    """The task of node `name`. Every node gets the same initial model; `seeding.one_start` explains `reseed`."""
     honest = run.honest
     # Attackers hold no share of their own, so they borrow an honest node's.
     node = NodeInfo(name, run.members.index(name) % len(honest), len(honest))
     if ":" in run.task.name:
         function = plugins.find("task.name", run.task.name)
-        with seeding.one_start(run.seed, node.count):
+        with seeding.one_start(run.seed, reseed and node.count > 1):
             return _call(function, node, run.task.options)
     if run.task.name == "csv":
         from phalanx.tasks import spreadsheet  # Other tasks need not load the table library.

@@ -19,14 +19,14 @@ def seed(value: int) -> None:
 
 
 @contextmanager
-def one_start(value: int, sites: int) -> Iterator[None]:
-    """Seed the generators, and seed torch again where the model begins if numbers have been drawn by then.
+def one_start(value: int, reseed: bool) -> Iterator[None]:
+    """Seed the generators, and with `reseed` seed torch again where the model begins, if it has drawn by then.
 
     Sites draw different amounts when they split or shuffle their own rows. The model begins with the modules that
     are made up to the first parameter. A seed that the user has only just set is respected.
     """
     seed(value)
-    begun, reseeded, create = sites == 1, 0, nn.Module.__init__
+    begun, reseeded, create = not reseed, 0, nn.Module.__init__
 
     def create_seeded(module: nn.Module, *arguments: Any, **named: Any) -> None:
         nonlocal reseeded

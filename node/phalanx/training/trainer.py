@@ -21,8 +21,8 @@ from phalanx.training.agents import Agents
 from phalanx.training.participant import Participant
 
 
-def make_learner(run: Run, name: str, alter: Callable[[Task], Task] | None = None) -> Learner:
-    task = tasks.build(run, name)
+def make_learner(run: Run, name: str, alter: Callable[[Task], Task] | None = None, reseed: bool = True) -> Learner:
+    task = tasks.build(run, name, reseed)
     seed = run.seed, run.members.index(name)
     return algorithms.create(alter(task) if alter else task, run.training, seed, run.privacy)
 
