@@ -43,7 +43,7 @@ from phalanx.protocol.work import (
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.store import lock, results
-from phalanx.store.folder import Folder
+from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
 from phalanx.store.telemetry import Journal, Timing
@@ -55,6 +55,9 @@ from phalanx.v1 import peer_pb2 as pb
 
 log = logging.getLogger("phalanx")
 T = TypeVar("T")
+
+SYNTHESIS_SECONDS = 0.15
+"""A host gives each round this long for making an agent. Quick rounds would otherwise forget the peer meanwhile."""
 
 
 def hello(run: Run, identity: Identity, initial: Learner, rounds: int = 0) -> pb.Hello:
@@ -98,7 +101,7 @@ class Node:
     def _load(self, identity: Identity, folder: Path | None, own_loop: Learner | None) -> None:
         run, graph = self.config, topology.build(self.config)
         self._journal = Journal(folder, self.name, run.telemetry.tensorboard)
-        learner = own_loop or make_learner(run, self.name, self._hooks.task)
+        learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner, self.rounds or 0)
         self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
         self.feeds = Feeds(learner.model, exact=run.network.codec == "float32")
@@ -161,6 +164,8 @@ class Node:
         if self._ledger and step.trains and not self._ledger.spend():
             step = step._replace(trains=False)
             self._note_budget_spent(step.round)
+        if step.duties and self.config.network.wait == "all":
+            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
         offer = Offer(self.feeds.encode(halves, step), self.trainer.factory.unfit(), self.trainer.liars)
