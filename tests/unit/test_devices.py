@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from phalanx import Task, tasks
+from phalanx.aggregation.vectors import Offsets
 from phalanx.learning import algorithms, batches, copies, generators
 from phalanx.run.config import Run, Training
 from tests import habits
@@ -96,3 +97,11 @@ def test_every_generator_is_restored(monkeypatch):
         draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
         generators.restore(saved, cuda)
     assert draws[0] == draws[1] and restored == [(1, cuda)] * 2
+
+
+def test_a_rule_waits_for_a_gpu_once_for_ten_million_parameters(monkeypatch):
+    waits = []
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor, force: waits.append(tensor) or np.ones(tensor.shape))
+    origin, *rows = torch.empty(4, 10**7, device=META)
+    Offsets(origin, rows).gram()
+    assert len(waits) == 1

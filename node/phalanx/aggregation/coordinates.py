@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from phalanx.aggregation.rule import Geometry, Models, Rule
-from phalanx.aggregation.vectors import TILE_FLOATS, Array, tiles
+from phalanx.aggregation.vectors import Array, tile_floats, tiles
 
 
 class TrimmedMean(Rule):
@@ -17,7 +17,7 @@ class TrimmedMean(Rule):
 
     def apply(self, around: Geometry, models: Models, out: Tensor) -> Array:
         rows, trim = [models.own, *models.halves], self.trim(around)
-        for tile, *pieces in tiles([out, *rows], TILE_FLOATS // len(rows) + 1):
+        for tile, *pieces in tiles([out, *rows], tile_floats(out) // len(rows) + 1):
             # Numpy sorts short rows many times faster than torch does.
             ordered = torch.from_numpy(np.sort(torch.stack(pieces, dim=1).numpy(force=True)))
             tile.copy_(ordered[:, trim : len(rows) - trim].div(len(rows) - 2 * trim).sum(dim=1))

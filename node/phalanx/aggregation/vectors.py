@@ -12,8 +12,14 @@ from torch import Tensor
 Array = NDArray[np.float64]
 TILE_FLOATS = 1 << 20
 """The floats held at once, over all rows: 4 MiB. With smaller tiles, torch's cost per call outweighs the gain."""
+GPU_TILE_FLOATS = 1 << 26
+"""On a GPU each tile costs a wait for the device, and no cache is at stake, so tiles are 256 MiB."""
 BAND = 4
 """A large Gram matrix is computed this many columns at a time, which skips most of its mirrored half."""
+
+
+def tile_floats(vector: Tensor) -> int:
+    return TILE_FLOATS if vector.is_cpu else GPU_TILE_FLOATS
 
 
 def tiles(rows: Sequence[Tensor], width: int) -> Iterable[Sequence[Tensor]]:
@@ -52,7 +58,7 @@ class Offsets:
             return
         factors = shares.tolist()
         used, factors = list(compress(self._rows, factors)), list(filter(None, factors))
-        for tile, centre, *pieces in tiles([out, self._origin, *used], TILE_FLOATS // 4):
+        for tile, centre, *pieces in tiles([out, self._origin, *used], tile_floats(out) // 4):
             torch.mul(centre, 1 - sum(factors), out=tile)
             for piece, factor in zip(pieces, factors, strict=True):
                 tile.add_(piece, alpha=factor)
@@ -60,7 +66,7 @@ class Offsets:
     def _gram(self, dtype: torch.dtype, angles: bool) -> Array:
         if self._whole is not None:
             return _products(self._whole, angles)
-        origin, width = self._origin.to(dtype), max(1024, TILE_FLOATS // len(self._rows))
+        origin, width = self._origin.to(dtype), max(1024, tile_floats(self._origin) // len(self._rows))
         scratch = origin.new_empty((len(self._rows), min(width, len(origin))))
         products, offsets = np.zeros((len(scratch), len(scratch))), scratch.unbind()
         for centre, *pieces in tiles([origin, *self._rows], width):

@@ -61,6 +61,7 @@ class _Chunk:
         self.bytes = self.host.numpy().data
         values = buffer[: count * BLOCK].view(torch.int8).view(count, BLOCK)
         self.scales = buffer[count * BLOCK : count * (BLOCK + 2)].view(torch.bfloat16).view(count, 1)
+        self.host_scales = self.host[count * BLOCK :].view(torch.bfloat16)
         spans = (slice(start, start + TILE_BLOCKS) for start in range(0, count, TILE_BLOCKS))
         self.tiles = [
             _Tile(blocks[span], size - span.start * BLOCK, values[span], self.scales[span], scratch) for span in spans
@@ -110,10 +111,10 @@ class Replica:
         for chunk in self._chunks:
             for tile in chunk.tiles:
                 tile.follow(next(pieces))
-            if not math.isfinite(chunk.scales.max()):
-                return None
             if chunk.host is not chunk.buffer:
                 chunk.host.copy_(chunk.buffer)
+            if not math.isfinite(chunk.host_scales.max()):
+                return None
             chunks.append(chunk.bytes.tobytes())
         return chunks
 
