@@ -89,15 +89,15 @@ class Sites:
             self.peers += f'address = "{self.addresses[name]}"\n' if name in self.addresses else ""
         self.path.write_text(text + self.peers)
         self.watchers = {}
-        self._children, self._nodes, self._workers = [], [], ThreadPoolExecutor(16)
+        self._children, self.nodes, self._workers = [], [], ThreadPoolExecutor(16)
 
     def node(self, name, *overrides, on_phase=None, path=None):
         here = site.load(path or self.path, name, overrides)
         self.watchers[name] = Watcher(on_phase)
-        self._nodes.append(
+        self.nodes.append(
             Node(here.run, here.identity, here.folder, self.watchers[name], loop=asyncio.get_running_loop())
         )
-        return self._nodes[-1]
+        return self.nodes[-1]
 
     def start(self, node):
         return asyncio.get_running_loop().run_in_executor(self._workers, node.run, self.addresses.get(node.name))
@@ -115,7 +115,7 @@ class Sites:
         return self.folder / "runs" / "run" / name
 
     def close(self):
-        for node in self._nodes:
+        for node in self.nodes:
             node.stop()
         self._workers.shutdown(wait=False)
         for child in self._children:

@@ -29,8 +29,9 @@ RUN = f"""
 rounds = 40
 task = {{ name = "{TASKS}:blobs", options = {{ hidden = 8 }} }}
 training = {{ lr = 0.5 }}
-network = {{ round_timeout = {DEADLINE}, wait = "adaptive" }}
+network = {{ round_timeout = {DEADLINE} }}
 """
+ADAPTIVE = "network.wait=adaptive"
 SIZE = 90
 WIDE = 50_000
 """A hidden layer this wide makes a full frame three chunks long."""
@@ -47,7 +48,8 @@ def change(sequence, byte=b"\0", round=None):
 
 
 def every_round(make):
-    return [message for round in range(40) for message in make(round)]
+    """The last frame is from beyond the end, so that its sender is not waited for in the mixing-only rounds."""
+    return [message for round in (*range(40), 99) for message in make(round)]
 
 
 class Mallory:
@@ -96,7 +98,7 @@ async def suffer(sites, messages, *overrides):
         assert result.state == "finished" and node.timing.ran == result.round
         assert node.trainer.learner.model.isfinite().all()
         assert node.timing.longest < DEADLINE + 0.6
-        assert overrides or result.score.accuracy > 0.85
+        assert any("hidden" in each or "mean" in each for each in overrides) or result.score.accuracy > 0.85
         assert {event.peer for event in run.watchers[node.name].events} <= {"mallory"}
     assert mallory.written or not list(messages())
     return run.watchers["alice"]
@@ -162,13 +164,13 @@ async def test_one_members_goodbye_does_not_end_the_run(sites):
     assert not seen.saw("lost")
 
 
-async def test_heartbeats_without_frames_cost_one_deadline(sites):
-    seen = await suffer(sites, list)
+async def test_heartbeats_without_frames_cost_an_adaptive_run_one_deadline(sites):
+    seen = await suffer(sites, list, ADAPTIVE)
     assert [event.kind for event in seen.events] == ["late"]
 
 
 async def test_frames_in_another_members_name_are_ignored(sites):
-    seen = await suffer(sites, lambda: every_round(lambda round: full(round, math.nan, sender="bob")))
+    seen = await suffer(sites, lambda: every_round(lambda round: full(round, math.nan, sender="bob")), ADAPTIVE)
     assert not seen.saw("non-finite")
 
 
@@ -182,7 +184,7 @@ async def test_frames_in_another_members_name_are_ignored(sites):
     ids=["full-frames", "resyncs", "pings"],
 )
 async def test_a_flood_does_not_stall_the_run(sites, flood):
-    seen = await suffer(sites, flood)
+    seen = await suffer(sites, lambda: itertools.chain(full(99), flood()))
     assert not seen.saw("suspected")
 
 

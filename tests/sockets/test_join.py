@@ -1,13 +1,17 @@
 """`phalanx.join` inside a user's own loop."""
 
 import asyncio
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 
 import phalanx
+from phalanx.store import lock
+from tests.support import wait_for
 from tests.user_tasks import corners
 
 NAMES = ["a", "b", "c"]
@@ -117,3 +121,32 @@ def test_unseeded_models_are_refused_with_advice(sites):
         return name
 
     assert together(loop, [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)]) == ["a", "b"]
+
+
+def test_a_loop_that_is_left_alone_is_told_of_its_undone_steps_and_is_not_recorded_as_finished(sites, caplog):
+    run, tasks = sites(NAMES[:2], "network.patience = 3\n"), [built(index) for index in range(2)]
+
+    def loop(name, task):
+        with suppress(KeyboardInterrupt), phalanx.join(run.path, name, task.model, out=run.out(name)) as peer:
+            for _ in range(50):
+                if name == "a" and peer.round == 20:
+                    raise KeyboardInterrupt
+                step(task)
+                company = peer.exchange()
+            return company
+
+    assert together(loop, tasks) == [None, False]
+    assert "each step is undone" in caplog.text and "last 30 steps were undone" in caplog.text
+    assert json.loads((run.out("b") / "result.json").read_text())["state"] == "stranded"
+
+
+def test_it_takes_the_folders_lock_and_respects_a_leave(sites):
+    run = sites(NAMES[:2])
+    daemon = run.spawn("a")
+    wait_for((run.out("a") / "status.json").exists)
+    with pytest.raises(phalanx.PhalanxError, match="already running"):
+        phalanx.join(run.path, "a", built(0).model, out=run.out("a"))
+    daemon.kill()
+    lock.withdraw(run.out("a"))
+    with pytest.raises(phalanx.PhalanxError, match="has left the run"):
+        phalanx.join(run.path, "a", built(0).model, out=run.out("a"))
