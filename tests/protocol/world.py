@@ -10,7 +10,7 @@ from typing import NamedTuple
 from phalanx.protocol import wire
 from phalanx.protocol.core import Core, Setup
 from phalanx.protocol.messages import ChunkSizes, Frame
-from phalanx.protocol.work import Apply, Decision, Encode, Ending, Fork, Offer, Parcel, Step
+from phalanx.protocol.work import Apply, Decision, Encode, Ending, Fork, Offer, Parcel, Step, Work
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.v1 import peer_pb2 as pb
@@ -72,7 +72,7 @@ class Actor:
         self.core.receive(peer, data, self.world.now)
 
     def settle(self):
-        world, work = self.world, self.core.drain()
+        world, work = self.world, self.core.drain() or Work()
         world.events += [(self.name, event) for event in work.events]
         self.overdue += work.overdue or ()
         self.departed = self.departed if work.departed is None else work.departed

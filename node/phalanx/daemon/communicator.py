@@ -80,7 +80,8 @@ class Communicator:
         await self.links.close()
 
     def _settle(self) -> None:
-        work = self.core.drain()
+        if (work := self.core.drain()) is None:
+            return
         for member in work.flush:
             self.links.flush(member)
         for member, reason in work.close.items():

@@ -139,7 +139,7 @@ class Barrier:
         """Old frames that would otherwise fill their window, and so keep out the one that this round waits for."""
         frames = []
         for source in self.sources.values():
-            if source.inbox.frames and source.inbox.newest < self.round and source.inbox.crowded():
+            if source.inbox.newest < self.round and source.inbox.frames and source.inbox.crowded():
                 frames += source.inbox.take(self.round)
                 source.age = 0
         return frames

@@ -28,6 +28,7 @@ REFUSED_SECONDS = 3.0
 """A node that every neighbour refuses keeps trying this long, so that they too get to see what is wrong."""
 REMINDER_SECONDS = 10.0
 
+_NOTHING = Work()
 FAREWELLS = {
     Goodbye.FINISHED: (Sign.FINISHED, "it finished"),
     Goodbye.STOPPING: (Sign.GONE, "it was stopped"),
@@ -227,7 +228,7 @@ class Core:
             return self.barrier.awaited
         return [name for name in self.barrier.neighbours if self.membership[name].state is State.EXPECTED]
 
-    def drain(self) -> Work:
+    def drain(self) -> Work | None:
         if not self._ended:
             if self._reviewed != self.membership.changes:
                 self._review()
@@ -236,6 +237,8 @@ class Core:
                 self._begin()
             elif self.barrier.waiting:
                 self._poll()
+        if self._work == _NOTHING:
+            return None
         work, self._work = self._work, Work()
         return work
 

@@ -10,7 +10,8 @@ from phalanx.protocol.messages import Control, Goodbye, Ping, Resync, Taken, Wil
 MIN_PIECE = 8 << 10
 PIECE_SECONDS = 0.2
 """A piece is what the link has been seen to carry in this time, so that even a slow one is never silent for long."""
-BUSY_PING_SECONDS, NEW_PING_SECONDS, IDLE_PING_SECONDS = 0.1, 0.25, 10.0
+PING_SECONDS, FAST_PING_SECONDS, IDLE_PING_SECONDS = 0.1, 2.0, 10.0
+"""Between pings: on a link that is new or cuts messages up, on one that carries them whole, and with no long ones."""
 NEW_PINGS = 4
 
 
@@ -20,19 +21,22 @@ class Gauge:
     def __init__(self) -> None:
         self.piece = MIN_PIECE
         self._number, self._pinged, self._answered = 0, -math.inf, True
-        self._bytes, self._since = 0, 0.0
+        self._bytes, self._since, self._cut = 0, 0.0, False
         self._covered = 0, 0.0
         """The bytes between the last two pings, and when the first of them was sent."""
 
-    def note_sent(self, length: int, now: float) -> None:
+    def note_sent(self, length: int, cut: bool, now: float) -> None:
+        self._cut |= cut
         if not self._bytes:
             self._since = now
         self._bytes += length
 
     def ping(self, now: float) -> Ping | None:
-        idle = NEW_PING_SECONDS if self._number < NEW_PINGS else IDLE_PING_SECONDS
-        if not self._answered or now - self._pinged < (BUSY_PING_SECONDS if self._bytes else idle):
+        eager = self._cut or self._number < NEW_PINGS
+        interval = PING_SECONDS if eager else FAST_PING_SECONDS if self._bytes else IDLE_PING_SECONDS
+        if not self._answered or now - self._pinged < interval:
             return None
+        self._cut = False
         self._number, self._pinged, self._answered = self._number + 1, now, False
         self._covered, self._bytes = (self._bytes, self._since), 0
         return Ping(self._number)
@@ -98,7 +102,7 @@ class Outbox:
     def _piece(self, now: float) -> bytes:
         message, start, end = self._long[0], self._offset, self._offset + self.gauge.piece
         if len(message) > MIN_PIECE:
-            self.gauge.note_sent(min(end, len(message)) - start, now)
+            self.gauge.note_sent(min(end, len(message)) - start, end < len(message), now)
         if end < len(message):
             self._offset = end
             return wire.pack_part(message[start:end], last=False)
