@@ -94,6 +94,13 @@ def groups_in_float64(site):
 
 
 @habit()
+def two_optimizers(site):
+    model = mlp()
+    both = torch.optim.SGD(model[0].parameters(), 0.05, 0.9), torch.optim.Adam(model[2].parameters(), 0.02)
+    return task(model, site, optimizer=lambda _: both)
+
+
+@habit()
 def lazy(site):
     model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Dropout(0.05), nn.LazyLinear(2))
     return task(model, site)
@@ -291,7 +298,25 @@ def no_labels(site):
 
 @habit(lambda task, batch: F.cross_entropy(task.model(batch["scan"]), batch["grade"]))
 def dict_with_any_keys(site):
-    return task(mlp(), site, loader(lambda x, y: {"file": "a.nii", "grade": y, "scan": x}))
+    return task(mlp(), site, loader(lambda x, y: {"file": "a.nii", "case_id": 1, "grade": y, "scan": x}))
+
+
+class TakesTheDict(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["left"] + batch["right"])
+
+
+@habit(lambda task, batch: F.cross_entropy(task.model(batch), batch["label"]))
+def model_takes_the_dict(site):
+    return task(TakesTheDict(6, 2), site, loader(lambda x, y: {"left": x, "right": x / 2, "label": y}))
+
+
+@habit(lambda task, batch: task.loss(task.model(batch["features"]), batch))
+def loss_takes_the_dict(site):
+    def loss(outputs, batch):
+        return (F.cross_entropy(outputs, batch["event"], reduction="none") * batch["time"]).mean()
+
+    return task(mlp(), site, loader(lambda x, y: {"features": x, "time": x[1].sigmoid(), "event": y}), loss=loss)
 
 
 @habit()

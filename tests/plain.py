@@ -31,14 +31,17 @@ def train(task, loss_of, steps, training):
     """`steps` gives, for each step, the batches that it pools."""
     parameters = [*task.model.parameters(), *(task.loss.parameters() if isinstance(task.loss, nn.Module) else ())]
     optimizer = task.optimizer(parameters) if task.optimizer else Momentum(parameters, training)
-    rates = [group["lr"] for group in optimizer.param_groups]
+    optimizers = optimizer if isinstance(optimizer, tuple) else [optimizer]
+    groups = [group for each in optimizers for group in each.param_groups]
+    rates = [group["lr"] for group in groups]
     for round, batches in enumerate(steps):
         factor = task.schedule(round) if task.schedule else 1.0
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * factor
 
         def closure(batches=batches):
-            optimizer.zero_grad()
+            for each in optimizers:
+                each.zero_grad()
             loss = sum(loss_of(task, batch) for batch in batches) / len(batches)
             loss.backward()
             return loss
@@ -47,7 +50,8 @@ def train(task, loss_of, steps, training):
             optimizer.step(closure)
         else:
             closure()
-            optimizer.step()
+            for each in optimizers:
+                each.step()
 
 
 def pooled(tasks, loss_of, rounds, training):

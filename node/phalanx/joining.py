@@ -54,7 +54,7 @@ def join(
     here = site.load(Path(run_file), name, (), Path(key) if key else None, None, listen)
     if (loss is None and step is None) != (sample is None):
         raise PhalanxError("join takes `loss` and `sample` together, or `step` and `sample`")
-    if steps is not None and not (isinstance(steps, int) and 0 <= steps < horizon.ENDLESS):
+    if steps is not None and not (isinstance(steps, int) and 0 <= steps < 2**47):
         raise PhalanxError(f"`steps` is the number of times that your loop will call exchange(), not {steps!r}")
     if here.run.privacy or here.run.training.compare_alone or here.run.training.algorithm != "dsgd":
         raise PhalanxError("with join your loop takes the steps: remove [privacy], algorithm and compare_alone")

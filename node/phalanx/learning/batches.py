@@ -28,13 +28,15 @@ class Batch(NamedTuple):
     """What a dict calls the targets."""
     original: Any = None
     """The batch as the task's data gave it. Made-up rows have none."""
+    fitted: bool = False
+    """Whether the inputs and targets are already those that the model and the loss take."""
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
-        if self.original is not None:
+        if self.original is not None and not self.fitted:
             return _pair(_moved(self.original, device))
-        return self._replace(inputs=_moved(self.inputs, device), targets=_moved(self.targets, device))
+        return self._replace(inputs=_moved(self.inputs, device), targets=_moved(self.targets, device), original=None)
 
     def whole(self) -> Any:
         """What `Task.step` is given."""
@@ -63,7 +65,7 @@ class Batch(NamedTuple):
 
     def with_features(self, features: Tensor) -> "Batch":
         inputs = dict.fromkeys(self.inputs, features) if isinstance(self.inputs, Mapping) else [features]
-        return Batch(inputs, self.targets, self.key)
+        return self._replace(inputs=inputs, original=None)
 
     def call(self, model: Callable[..., Any], **more: Any) -> Any:
         return model(**self.inputs, **more) if isinstance(self.inputs, Mapping) else model(*self.inputs, **more)

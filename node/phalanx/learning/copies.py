@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from phalanx.learning.learner import Learner
@@ -58,15 +57,16 @@ def _copy(value: Any, memo: Memo) -> Any:
     return copy.deepcopy(value, memo)
 
 
-def _optimizer(optimizer: Optimizer, parameters: list[nn.Parameter], memo: Memo) -> Optimizer:
+def _optimizer(optimizer: Any, parameters: list[nn.Parameter], memo: Memo) -> Any:
     """The user's function may ignore its argument, and give an optimiser of the host's own parameters."""
+    if isinstance(optimizer, list | tuple):
+        return [_optimizer(each, parameters, memo) for each in optimizer]
     own = set(parameters)
     if all(each in own for group in optimizer.param_groups for each in group["params"]):
         return optimizer
     memo = memo | {id(each): each for each in parameters} | {id(optimizer): object.__new__(type(optimizer))}
     _fill(optimizer, memo, without=["step"])  # A scheduler binds `step` to the optimiser that it was made for.
-    copied: Optimizer = memo[id(optimizer)]
-    return copied
+    return memo[id(optimizer)]
 
 
 def _fill(original: object, memo: Memo, without: Iterable[str]) -> None:

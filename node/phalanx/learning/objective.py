@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from phalanx.errors import PhalanxError
 from phalanx.learning import modes
 from phalanx.learning.batches import Batch
-from phalanx.learning.signature import WAY_OUT, Signature
+from phalanx.learning.signature import WAY_OUT, Reading, Signature
 from phalanx.learning.task import Task
 
 UNWATCHED = nullcontext()
@@ -29,14 +29,27 @@ class Objective(nn.Module):
         self.model, self.loss, self.step = task.model, task.loss, task.step
         self.others = nn.ParameterList()
         """Parameters that only the task's optimiser knows of."""
-        self._signature = Signature(task.model)
+        self._signature = Signature(task.model, not getattr(task.loss, "__module__", "").startswith("torch."))
         self._default_loss = task.loss is nn.functional.cross_entropy
-        self._many_targets = not getattr(task.loss, "__module__", "").startswith("torch.")
+        self._reading: Reading | None = None
         self._hands_over: bool | None = None
-        """Whether the model is given the targets. The first batch decides."""
+        """Whether the model is given the targets. The first batch decides this, and how batches are read."""
 
     def fit(self, batch: Batch) -> Batch:
-        return batch if self.step else self._signature.fit(batch, self._many_targets)
+        if self.step or batch.fitted:
+            return batch
+        if self._reading is None:
+            readings = self._signature.readings(batch)
+            working = (each for each in readings if len(readings) > 1 and self._works(each, batch))
+            self._reading = next(working, readings[0])
+        return self._reading(batch)._replace(fitted=True)
+
+    def _works(self, reading: Reading, batch: Batch) -> bool:
+        # If no reading works, the first one's error comes back, with its traceback, in the step that follows.
+        with suppress(Exception), modes.trial(self), modes.for_loss(self.model):
+            return self.forward(reading(batch)._replace(fitted=True)).loss.numel() == 1
+        self._hands_over = None
+        return False
 
     def forward(self, batch: Batch, watch: AbstractContextManager[Any] = UNWATCHED) -> Outcome:
         """`watch` is entered around whatever computes the loss."""

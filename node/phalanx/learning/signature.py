@@ -1,9 +1,10 @@
 """Matching the parts of a batch to the arguments of a model's `forward`."""
 
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from inspect import Parameter
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -11,10 +12,15 @@ from phalanx.errors import PhalanxError
 from phalanx.learning.batches import TARGET_KEYS, Batch
 
 WAY_OUT = "give the Task a `step(model, batch)` that returns the loss"
+IDENTIFIER = re.compile(r"(^|_)(id|idx|index)$", re.IGNORECASE)
+
+Reading = Callable[[Batch], Batch]
 
 
 class Signature:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, many_targets: bool) -> None:
+        """`many_targets` says whether the loss may take a tuple of targets."""
+        self._many_targets = many_targets
         parameters = _parameters(model)
         named = [each for each in parameters if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
         self._names = [each.name for each in named]
@@ -22,17 +28,24 @@ class Signature:
         self._any_number = any(each.kind is Parameter.VAR_POSITIONAL for each in parameters)
         self._any_name = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
 
-    def fit(self, batch: Batch, many_targets: bool) -> Batch:
-        """`batch` with the inputs that the model takes. `many_targets` says whether the loss may take a tuple."""
-        if isinstance(batch.inputs, Mapping):
-            return self._by_name(batch, batch.inputs)
+    def readings(self, batch: Batch) -> list[Reading]:
+        """The ways in which the model might take such a batch, the likeliest first."""
+        if not isinstance(batch.inputs, Mapping):
+            return [self._by_position]
+        if self._any_name and not self._missing(batch):
+            return [lambda batch: batch]
+        if not self._missing(batch) and batch.targets is not None:
+            return [self._by_name]
+        return [self._by_name, self._dict_as_targets, _whole_for_its_loss, _whole]
+
+    def _by_position(self, batch: Batch) -> Batch:
         count = len(self._names)
         if len(batch.inputs) > count > 0 and not self._any_number:
-            rest = (*batch.inputs[count:], batch.targets)
-            return batch._replace(inputs=batch.inputs[:count], targets=rest if many_targets else rest[0])
+            rest = (*batch.arguments()[count:], batch.targets)
+            return batch._replace(inputs=batch.arguments()[:count], targets=rest if self._many_targets else rest[0])
         if len(self.required) > 1 and len(batch.inputs) == 1:
             # A graph for a model that takes `x` and `edge_index`, not the graph.
-            parts = {name: getattr(batch.inputs[0], name, None) for name in self._names if name not in TARGET_KEYS}
+            parts = {name: getattr(batch.arguments()[0], name, None) for name in self._names if name not in TARGET_KEYS}
             if all(parts.get(name) is not None for name in self.required):
                 return batch._replace(inputs={name: part for name, part in parts.items() if part is not None})
         return batch
@@ -46,13 +59,19 @@ class Signature:
         free = [name for name in free if not (isinstance(inputs, Mapping) and name in inputs)]
         return next((name for name in (*self.required, *TARGET_KEYS) if name in free), None)
 
-    def _by_name(self, batch: Batch, entries: Mapping[str, Any]) -> Batch:
-        missing = [name for name in self.required if name not in entries and name not in TARGET_KEYS]
-        if self._any_name and not missing:
-            return batch
+    def _missing(self, batch: Batch) -> list[str]:
+        """The inputs that the model needs, and that a dict has under no such name."""
+        return [name for name in self.required if name not in batch.inputs and name not in TARGET_KEYS]
+
+    def _dict_as_targets(self, batch: Batch) -> Batch:
+        return self._by_name(batch)._replace(targets=batch.original)
+
+    def _by_name(self, batch: Batch) -> Batch:
+        entries, missing = cast(Mapping[str, Any], batch.inputs), self._missing(batch)
         inputs = {name: value for name, value in entries.items() if name in self._names}
         spare = [name for name, value in entries.items() if name not in inputs and isinstance(value, Tensor)]
-        # An id or a weight has one number to a row, so it gives way to anything larger.
+        spare = [name for name in spare if not IDENTIFIER.search(str(name))]
+        # A weight or a size has one number to a row, so it gives way to anything larger.
         larger = [name for name in spare if entries[name].ndim > 1]
         wanted = len(missing) + (batch.targets is None)
         if len(spare) > wanted and len(larger) >= len(missing):
@@ -66,6 +85,15 @@ class Signature:
         if batch.targets is None and len(spare) == wanted:
             return batch._replace(inputs=inputs, targets=entries[spare[-1]], key=spare[-1])
         return batch._replace(inputs=inputs)
+
+
+def _whole(batch: Batch) -> Batch:
+    """For a model that takes the dict itself."""
+    return batch._replace(inputs=[batch.original if isinstance(batch.original, Mapping) else batch.inputs])
+
+
+def _whole_for_its_loss(batch: Batch) -> Batch:
+    return _whole(batch)._replace(targets=None)
 
 
 def _parameters(model: Any) -> list[Parameter]:

@@ -37,8 +37,8 @@ class Task:
     """`loss(outputs, targets)`: the mean over a batch. If it is a module, its parameters are trained too."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """Functions of the test rows' outputs and targets, or objects with `reset`, `update` and `compute`."""
-    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
-    """Makes the optimiser that takes the place of the run file's momentum SGD."""
+    optimizer: Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]] | None = None
+    """Makes the optimiser, or several, to take the place of the run file's momentum SGD."""
     schedule: Callable[[int], float] | None = None
     """From the round number to a factor on the learning rate."""
     input_range: tuple[float, float] | None = None

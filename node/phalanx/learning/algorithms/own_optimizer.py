@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from phalanx.errors import PhalanxError
 from phalanx.learning import packing, parts
 from phalanx.learning.batches import Batch
 from phalanx.learning.learner import InPlace
+from phalanx.learning.several_optimizers import Several
 from phalanx.learning.task import Task
 from phalanx.run.config import Training
 
@@ -31,9 +32,10 @@ class OwnOptimizer(InPlace):
     def settle(self) -> None:
         super().settle()
         assert self.task.optimizer
-        self.optimizer = self.task.optimizer(parts.trainable(self.objective, self.task.unfreezes))
-        if not isinstance(self.optimizer, Optimizer):
-            raise PhalanxError(f"Task.optimizer must return one optimiser, not {type(self.optimizer).__name__}")
+        made: Any = self.task.optimizer(parts.trainable(self.objective, self.task.unfreezes))
+        if not all(hasattr(each, "param_groups") for each in (made if isinstance(made, list | tuple) else [made])):
+            raise PhalanxError("Task.optimizer must return an optimiser or a list of them; put the rest in `schedule`")
+        self.optimizer = cast(Optimizer, Several(made) if isinstance(made, list | tuple) else made)
         known = set(self.objective.parameters())
         self.objective.others.extend(each for each in held(self.optimizer) if each not in known and each.requires_grad)
 
