@@ -19,7 +19,7 @@ from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms.own_loop import OwnLoop
 from phalanx.learning.task import Data, Task
 from phalanx.protocol import horizon
-from phalanx.protocol.work import Event
+from phalanx.protocol.work import ENDLESS, Event
 from phalanx.training.rehearsal import Rehearsal
 
 log = logging.getLogger("phalanx")
@@ -54,7 +54,7 @@ def join(
     here = site.load(Path(run_file), name, (), Path(key) if key else None, None, listen)
     if (loss is None and step is None) != (sample is None):
         raise PhalanxError("join takes `loss` and `sample` together, or `step` and `sample`")
-    if steps is not None and not (isinstance(steps, int) and 0 <= steps < 2**47):
+    if steps is not None and not (isinstance(steps, int) and 0 <= steps < ENDLESS):
         raise PhalanxError(f"`steps` is the number of times that your loop will call exchange(), not {steps!r}")
     if here.run.privacy or here.run.training.compare_alone or here.run.training.algorithm != "dsgd":
         raise PhalanxError("with join your loop takes the steps: remove [privacy], algorithm and compare_alone")
@@ -178,5 +178,5 @@ class Peer:
             node.run_out_of_steps(self._rehearsal.obstacle())
         while node.step:
             if node.step.trains:
-                self._rehearsal.step(at_mean_rate=True)
+                self._rehearsal.step()
             self._round()

@@ -53,6 +53,17 @@ def test_it_takes_the_steps_that_the_loop_would_have(loop):
     torch.testing.assert_close(model.state_dict(), train(*LOOPS[loop], steps=15, watched=False)[0].state_dict())
 
 
+def test_it_clips_the_gradient_as_the_loop_did():
+    def clip(model):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    model, rehearsal = train(*LOOPS["summed"], steps=5, before=clip)
+    for _ in range(10):
+        rehearsal.step()
+    plain = train(*LOOPS["summed"], steps=15, watched=False, before=clip)[0]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 def add_noise(tensors):
     for tensor in tensors:
         tensor.add_(torch.randn_like(tensor), alpha=0.01)

@@ -80,12 +80,12 @@ class Learner(ABC):
         """Write `half`. Returns False, with `half` equal to `model`, if the step would not have been finite."""
         self.flat.refresh()
         self.lr = self.training.lr * (self.task.schedule(round) if self.task.schedule else 1.0)
-        local = [each.detach().clone() for each in self.local.moving()]
+        local = [each.detach().clone() for each in self.local.moving()] if self.task.local else []
         self.descend()
         self._undo_idle(self.h)
         self.flat.collect_buffers(self.half)
         sound = math.isfinite(self.loss) and math.isfinite(self.half.sum())
-        if sound and all(each.isfinite().all() for each in self.local.moving()):
+        if sound and (not local or all(each.isfinite().all() for each in self.local.moving())):
             return True
         for tensor, before in zip(self.local.moving(), local, strict=True):
             tensor.data.copy_(before)
@@ -132,12 +132,14 @@ class Learner(ABC):
         self._undo_idle(self.x)
         self.flat.refresh(buffers=False)
         self.loss = self.backward(self.next_batch()).item()
-        self.local.descend(self.training, self.lr)
+        if self.local.parameters:
+            self.local.descend(self.training, self.lr)
         gradients = []
         for index, (gradient, view) in enumerate(zip(self.flat.take_gradients(), self.flat.views, strict=True)):
             if gradient is None:
                 self._idle.append((index, view.clone(), self.momenta[index].clone()))
-            gradients.append(torch.zeros_like(view) if gradient is None else gradient.to(view.device))
+                gradient = torch.zeros_like(view)
+            gradients.append(gradient if gradient.device == view.device else gradient.to(view.device))
         return gradients
 
     def backward(self, batch: Batch) -> Tensor:

@@ -42,7 +42,7 @@ class Objective(nn.Module):
             readings = self._signature.readings(batch)
             working = (each for each in readings if len(readings) > 1 and self._works(each, batch))
             self._reading = next(working, readings[0])
-        return self._reading(batch)._replace(fitted=True)
+        return Batch(*self._reading(batch)[:-1], fitted=True)
 
     def _works(self, reading: Reading, batch: Batch) -> bool:
         # If no reading works, the first one's error comes back, with its traceback, in the step that follows.

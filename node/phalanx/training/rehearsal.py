@@ -65,6 +65,7 @@ class Rehearsal:
         self._hooks = ExitStack()
         self._longest = 0.0
         """The length of the longest gradient that the optimiser was given, which is the limit if the loop clips."""
+        self._clips = False
         self._replayed = 0
         self._stepping = False
 
@@ -94,7 +95,7 @@ class Rehearsal:
             return self._objection or "no torch optimiser was seen to step the model"
         return None if self._told or self._lessons else "its loss is not known: give `join` a `loss` and a `sample`"
 
-    def step(self, at_mean_rate: bool) -> None:
+    def step(self, at_mean_rate: bool = True) -> None:
         """Move the model as one more step of the loop would, at the loop's mean learning rate or its present one."""
         if self._objection or not self._optimizer:
             return
@@ -118,7 +119,7 @@ class Rehearsal:
         with torch.enable_grad():
             self._next_loss().backward()
         if math.isfinite(length := _length(optimizer)):
-            for gradient in _gradients(optimizer) if length > self._longest else ():
+            for gradient in _gradients(optimizer) if self._clips and length > self._longest else ():
                 gradient.mul_(self._longest / length)
             optimizer.step()
 
@@ -162,6 +163,7 @@ class Rehearsal:
             fit, scale = _compare(_in_double(given), computed)
             if not fit >= LEAST_GRADIENT_FIT:
                 self._objection = "the loop alters its gradients, perhaps for privacy"
+            self._clips |= scale < LEAST_GRADIENT_FIT
             for lesson in self._unstepped:
                 lesson.weight *= scale * len(self._unstepped)
             self._lessons += self._unstepped
