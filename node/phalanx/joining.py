@@ -178,5 +178,5 @@ class Peer:
             node.run_out_of_steps(self._rehearsal.obstacle())
         while node.step:
             if node.step.trains:
-                self._rehearsal.step(at_mean_rate=True)
+                self._rehearsal.step()
             self._round()
