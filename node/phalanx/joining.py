@@ -161,11 +161,9 @@ class Peer:
         """
         node, planned = self._node, self._learner.planned_steps
         self._steps += 1
-        if self._steps > planned:
+        if self._steps > planned or not node.step:
             return
-        claims = node.communicator.core.admission.loop_steps.items()
-        longest = max((steps for name, steps in claims if name not in node.trainer.node.distrusted), default=0)
-        due = self._steps * min(longest, horizon.OPEN_STRETCH * planned) // planned
+        due = self._steps * min(node.step.longest_loop, horizon.OPEN_STRETCH * planned) // planned
         while node.step and node.round < due and not self._rehearsal.obstacle():
             self._rehearsal.step(at_mean_rate=False)
             self._round()

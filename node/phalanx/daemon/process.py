@@ -42,6 +42,7 @@ def serve(build: Callable[[], Node], listen: str | None, metrics: str | None = N
     if metrics and node.monitor:
         node.monitor.serve_metrics(metrics)
     gc.freeze()  # A full collection over torch's own objects would stall a round.
+    gc.set_threshold(20_000)  # A round makes hundreds of objects that die young, and no cycles.
     for number in (signal.SIGTERM, signal.SIGINT):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, stop)

@@ -1,7 +1,7 @@
 """Which members may have a link."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from phalanx.protocol import handshake
 from phalanx.v1 import peer_pb2 as pb
@@ -13,7 +13,7 @@ class Admission:
     def __init__(self, name: str, hello: pb.Hello, record: Callable[[str, str | None, str], None]) -> None:
         self.refusals: dict[str, str] = {}
         """Why each member that answers cannot have a link."""
-        self.loop_steps: Mapping[str, int] = {}
+        self.loop_steps: dict[str, int] = {}
         """The steps that each member's own loop plans. It is replaced whole, so that any thread may read it."""
         self._name, self._hello, self._record = name, hello, record
         self._processes: dict[str, int] = {}
@@ -46,7 +46,7 @@ class Admission:
     def note_link(self, member: str, theirs: pb.Hello, now: float) -> None:
         self.refusals.pop(member, None)
         self._processes[member], self._backoff[member] = theirs.process, now + RELINK_SECONDS
-        self.loop_steps = {**self.loop_steps, member: theirs.loop_steps}
+        self.loop_steps[member] = theirs.loop_steps
         ours = self._hello.rounds
         if ours and theirs.rounds not in (0, self._rounds.get(member, ours)):
             self._rounds[member] = theirs.rounds

@@ -346,7 +346,11 @@ class Core:
             if self.horizon.obstacle:
                 sequel = f"only mixes, and the model may forget its data ({self.horizon.obstacle})"
             self._record("overtime", None, f"its {self.horizon.own} rounds are over but others go on, so it {sequel}")
-        return self.horizon.step(self._round, self.speakers.duties)
+        step = self.horizon.step(self._round, self.speakers.duties)
+        if step and self.hello.loop_steps:
+            claims = (steps for name, steps in self.admission.loop_steps.items() if name not in self._unfit)
+            return step._replace(longest_loop=max(claims, default=0))
+        return step
 
     def _give_up(self, alone: float) -> None:
         if all(member.state in (State.FINISHED, State.LEFT, State.STALLED) for member in self._neighbours()):

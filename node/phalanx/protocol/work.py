@@ -58,6 +58,8 @@ class Step(NamedTuple):
     """The lost peers whose agents this node should host."""
     planned: int = ENDLESS
     """From this round on, the learning rate stays as it was in the round before."""
+    longest_loop: int = 0
+    """The most steps that a trusted member's own loop has said it will take."""
 
 
 class Decision(NamedTuple):
