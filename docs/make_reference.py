@@ -19,6 +19,7 @@ SECTIONS: dict[str, type[config.Section]] = {
     "A column of the schema": config.Column,
     "[network]": config.Network,
     "[training]": config.Training,
+    "An entry of training.cadence": config.Choice,
     "[aggregation]": config.Aggregation,
     "[fill_in]": config.FillIn,
     "[privacy], which turns DP-SGD on": config.Privacy,

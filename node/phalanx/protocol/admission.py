@@ -50,7 +50,8 @@ class Admission:
         ours = self._hello.rounds
         if ours and theirs.rounds not in (0, self._rounds.get(member, ours)):
             self._rounds[member] = theirs.rounds
-            self._record("other-rounds", member, f"its run file has {theirs.rounds} rounds, and ours has {ours}")
+            unit = "steps" if theirs.counts_steps else "rounds"
+            self._record("other-rounds", member, f"its run file has {theirs.rounds} {unit}, and ours has {ours}")
 
     def note_violation(self, member: str, now: float) -> None:
         self._backoff[member] = now + min(MAX_BACKOFF_SECONDS, 2 ** self._violations[member])

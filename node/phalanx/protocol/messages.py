@@ -70,4 +70,17 @@ class Will:
     text: bytes
 
 
-Control = Status | Goodbye | Resync | Taken | Ping | Pong | Will
+class Proposal(NamedTuple):
+    round: int
+    position: int
+    stride: int
+    wished_steps: int
+    bits: int
+    step_seconds: float
+
+    def at(self, round: int) -> int:
+        """The sender's position at the start of `round`."""
+        return self.position + (round - self.round) * self.stride
+
+
+Control = Proposal | Status | Goodbye | Resync | Taken | Ping | Pong | Will

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from google.protobuf.message import DecodeError
 
 from phalanx.errors import Violation
-from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Resync, Status, Taken, Will
+from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Proposal, Resync, Status, Taken, Will
 from phalanx.v1 import peer_pb2 as pb
 
 MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10)
@@ -37,6 +37,8 @@ def pack(message: Control | pb.Hello) -> bytes:
             envelope = pb.Envelope(hello=message)
         case Status():
             envelope = pb.Envelope(status=pb.Status(**asdict(message)))
+        case Proposal():
+            envelope = pb.Envelope(proposal=pb.Proposal(**message._asdict()))
         case Goodbye():
             envelope = pb.Envelope(goodbye=pb.Goodbye(reason=pb.Goodbye.Reason.ValueType(message.value)))
         case Resync(sender):
@@ -93,6 +95,8 @@ class Reader:
                 return Status(status.round, status.started, status.linked_hops, status.waiting)
             case "goodbye" if envelope.goodbye.reason in (reason.value for reason in Goodbye):
                 return Goodbye(envelope.goodbye.reason)
+            case "proposal":
+                return Proposal(*(getattr(envelope.proposal, name) for name in Proposal._fields))
             case "resync":
                 return Resync(envelope.resync.sender)
             case "ping":

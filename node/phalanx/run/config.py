@@ -35,6 +35,7 @@ LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_run_file
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Edge = Annotated[list[str | int], Field(min_length=2, max_length=2)]
+Codec = Literal["int8", "int4", "int2", "int1", "float32"]
 Phase = Literal["step", "send", "wait", "mix"]
 
 
@@ -112,6 +113,15 @@ class Network(Section):
     """Whether links obey https_proxy and its kin."""
 
 
+class Choice(Section):
+    round: int = Field(ge=0)
+    """The round from which it holds."""
+    local_steps: Count
+    """Steps per round."""
+    codec: Codec
+    """As in [network]."""
+
+
 class Training(Section):
     algorithm: Literal["dsgd", "dfedavgm", "adpsgd", "djam", "fsr"] = "dsgd"
     """The local update."""
@@ -124,7 +134,9 @@ class Training(Section):
     batch_size: Count = 32
     """Rows per step. A DataLoader keeps its own. Left out under `privacy.epsilon`, it is chosen for the budget."""
     local_steps: Count | None = None
-    """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others."""
+    """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others. With `steps`, dsgd's are chosen."""
+    cadence: list[Choice] = []
+    """With `steps`: the choices that an earlier run's result.json records, to repeat them."""
     coupling: float = Field(default=1.0, gt=0)
     """djam and fsr: the weight of the penalty."""
     mixing_rounds: int | None = Field(default=None, ge=0)
@@ -135,6 +147,11 @@ class Training(Section):
     """auto, cpu, cuda or cuda:N."""
     compare_alone: bool = False
     """Also train each site by itself at the end, and report that score."""
+
+    @property
+    def fixed_local_steps(self) -> int | None:
+        """None where they may be chosen."""
+        return self.local_steps or {"dsgd": None, "adpsgd": 1}.get(self.algorithm, 5)
 
 
 class Aggregation(Section):
@@ -256,6 +273,8 @@ class Run(Section):
     """With the seed and the model's layout, the run's identity."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """For the initial model, the graph, the partition and the batches."""
+    steps: int | None = Field(default=None, ge=1, lt=2**40)
+    """Local steps at each site, in place of `rounds`. Phalanx then chooses how often to exchange, and the codec."""
     rounds: int = Field(default=ROUNDS, ge=1, lt=2**48)
     """A site that has fewer than its neighbours stays with them, for up to ten times its own."""
     revision: int = Field(default=0, ge=0, lt=2**32)
@@ -278,6 +297,15 @@ class Run(Section):
     def on_site(self) -> bool:
         """Whether this is one site's view of the run, in which a data file is all its own."""
         return self._on_site
+
+    @property
+    def length(self) -> int:
+        """In steps if the run file gives those, and otherwise in rounds."""
+        return self.steps or self.rounds
+
+    @property
+    def unit(self) -> str:
+        return "step" if self.steps else "round"
 
     @property
     def refusers(self) -> set[str]:
@@ -312,7 +340,7 @@ class Run(Section):
     @field_validator("privacy")
     @classmethod
     def _spread_over_the_run(cls, privacy: Privacy | None, info: ValidationInfo) -> Privacy | None:
-        return privacy and privacy.over(info.data.get("rounds", ROUNDS))
+        return privacy and privacy.over(info.data.get("steps"), info.data.get("rounds", ROUNDS))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -326,13 +354,17 @@ class Run(Section):
             self.training.algorithm != "dsgd" or self.fill_in.method == "will" or self.aggregation.raise_delta
         ):
             raise ValueError("[privacy] needs the dsgd algorithm, and rules out a will and raise_delta")
+        if self.steps and "rounds" in self.model_fields_set:
+            raise ValueError("give `steps` or `rounds`, not both")
+        if self.training.cadence and not self.steps:
+            raise ValueError("training.cadence needs `steps`")
         if not self.honest:
             raise ValueError(f"attack.nodes is {self.attack.nodes}, which leaves no honest node")
         for fault in self.faults:
             if strangers := [name for name in fault.targets if name not in members]:
                 raise ValueError(f"a fault names {strangers[0]!r}, but the nodes are {members[0]} to {members[-1]}")
-            if fault.round >= self.rounds:
-                raise ValueError(f"a fault at round {fault.round} would never strike: rounds is {self.rounds}")
+            if fault.round >= self.length:
+                raise ValueError(f"a fault at round {fault.round} would never strike: {self.unit}s is {self.length}")
             if fault.kind == "partition" and set(fault.nodes) == set(members):
                 raise ValueError("a partition lists the nodes of one side, not all of them")
         return self

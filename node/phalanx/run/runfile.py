@@ -43,6 +43,8 @@ def _apply(override: str, document: dict[str, Any]) -> None:
         document = document.setdefault(section, {})
         if not isinstance(document, dict):
             raise PhalanxError(f"--set {key}: {section} is not a section; set it as a whole")
+    if not sections and (other := {"steps": "rounds", "rounds": "steps"}.get(last)):
+        document.pop(other, None)  # Each takes the place of the other.
     document[last] = text.strip()
     if text.strip() not in ("nan", "inf"):  # TOML takes these for numbers, which no key accepts, and nan is an attack.
         with contextlib.suppress(tomllib.TOMLDecodeError):

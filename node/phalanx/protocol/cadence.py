@@ -1,0 +1,159 @@
+"""How often to exchange, and in how many bits, where the run file gives `steps`.
+
+Each site works out what its own links call for, and tells its neighbours. All take the greatest wish that is not a
+liar's, and repeat it. Wishes only ever grow, so the sites come to one choice within the graph's diameter.
+"""
+
+import math
+from collections import deque
+from collections.abc import Container
+from statistics import median_low
+from typing import NamedTuple
+
+from phalanx.protocol.messages import Proposal
+from phalanx.protocol.work import Step
+from phalanx.run.config import Choice, Run
+from phalanx.run.limits import OPENING_ROUNDS
+
+BITS = {"int8": 8, "int4": 4, "int2": 2, "int1": 1}
+LEAST_EXCHANGES, MOST_LOCAL_STEPS = 14, 500
+"""Within these the model does not suffer, so they are also the most that a liar can bring about."""
+OVERHEAD = 0.25
+"""The time that an exchange should take, as a share of that of the steps before it."""
+FEW_STEPS = 16
+"""Bits are given up only where they would otherwise call for more local steps than this."""
+SMALL_MODEL = 32_000
+"""A model of up to this many values crosses any link within its delay, and gains nothing from fewer bits."""
+SLOWER, MOST_STRETCH = 1.5, 2.0
+"""A site whose steps take SLOWER times the median site's takes fewer, but at least 1 / MOST_STRETCH of them."""
+SAMPLES = 5
+UNTIMED_STEPS = 8
+"""The local steps where there is no clock to go by, as in a simulation that is given no link."""
+
+
+class Costs(NamedTuple):
+    step: float
+    """Seconds for one local step."""
+    exchange: float
+    """Seconds for an exchange, apart from its bytes: the delay, the codec and the rule."""
+    byte: float
+    """Seconds for each byte of a frame, on the slowest link."""
+
+    def of_exchange(self, size: int, codec: str) -> float:
+        return self.exchange + self.byte * size * BITS.get(codec, 32) / 8
+
+
+class Cadence:
+    """One node's view. `size` is the number of values in the model, and `position` the steps that are behind it."""
+
+    def __init__(self, run: Run, size: int, position: int = 0) -> None:
+        assert run.steps
+        self.steps, self.position, self._size = run.steps, min(position, run.steps), size
+        self.most = max(1, min(MOST_LOCAL_STEPS, run.steps // LEAST_EXCHANGES))
+        self.choice: Choice | None = None
+        """What is in force. Until there is something, each round takes one step and measures the links."""
+        self._script, self._fixed_steps = run.training.cadence, run.training.fixed_local_steps
+        self._fixed_codec = run.network.codec if "codec" in run.network.model_fields_set else None
+        self._stretches = not run.privacy
+        self._own = self._told = Proposal(0, 0, 0, 0, 0, 0.0)
+        self._stretch = 1.0
+        self._costs: deque[Costs] = deque(maxlen=SAMPLES)
+        self._proposals: dict[str, deque[Proposal]] = {}
+
+    @property
+    def codec(self) -> str:
+        return self.choice.codec if self.choice else self._fixed_codec or ("int2" if self._size > SMALL_MODEL else "int8")
+
+    @property
+    def rounds_left(self) -> int:
+        return math.ceil((self.steps - self.position) / (self.choice.local_steps if self.choice else 1))
+
+    def choose(self, costs: Costs) -> tuple[int, str]:
+        """The local steps and the codec that these costs call for."""
+
+        def needed(codec: str) -> float:
+            return costs.of_exchange(self._size, codec) / (OVERHEAD * max(costs.step, 1e-6))
+
+        codec = self._fixed_codec or "int8"
+        if not self._fixed_codec and self._size > SMALL_MODEL:
+            enough = max(FEW_STEPS, 1.25 * needed("int1"))
+            codec = next((each for each in ("int8", "int4") if needed(each) <= enough), "int2")
+            if codec == "int2" and needed(codec) > max(enough, 2 * self.most):
+                codec = "int1"
+        # Rounding to powers of √2 makes sites, and runs, that measure nearly the same choose the same.
+        rounded = round(2 ** (round(2 * math.log2(max(1.0, needed(codec)))) / 2))
+        return self._fixed_steps or min(self.most, rounded), codec
+
+    def measure(self, costs: Costs) -> None:
+        self._costs.append(costs)
+        if len(self._costs) == SAMPLES:
+            typical = Costs(*map(median_low, zip(*self._costs, strict=True)))
+            local_steps, codec = self.choose(typical)
+            self.wish(local_steps, BITS.get(codec, 8))
+            if not 0.8 * typical.step < self._own.step_seconds < 1.25 * typical.step:
+                self._own = self._own._replace(step_seconds=typical.step)
+
+    def wish(self, local_steps: int, bits: int) -> None:
+        own = self._own
+        self._own = own._replace(wished_steps=max(own.wished_steps, local_steps), bits=min(own.bits or 8, bits))
+
+    def hear(self, member: str, proposal: Proposal) -> None:
+        """A neighbour in lockstep may be a round ahead, so the one before is kept too."""
+        self._proposals.setdefault(member, deque(maxlen=2)).append(proposal)
+
+    def propose(self, again: bool = False) -> Proposal | None:
+        """What to tell the neighbours before the latest Step's frame, if it is news or is wanted `again`."""
+        if again:
+            return self._told
+        if self._own[2:] == self._told[2:] and self._told.at(self._own.round) == self._own.position:
+            return None
+        self._told = self._own
+        return self._told
+
+    def advance(self, round: int, next_round: int, trusted: Container[str], liars: int) -> bool:
+        """`round` is over, and `trusted` were mixed in it. Returns whether the choice has changed."""
+        known = next_round if next_round > round + 1 else round
+        heard = [
+            earlier[-1]
+            for member, proposals in self._proposals.items()
+            if member in trusted and (earlier := [each for each in proposals if each.round <= known])
+        ]
+        self.position += self._own.stride
+        if known > round and heard:
+            self.position = max(self.position, median_low(each.at(next_round) for each in heard))
+        self.position = min(self.position, self.steps)
+        before, self.choice = self.choice, self._agree([self._told, *heard], next_round, liars)
+        times = [each.step_seconds for each in (self._told, *heard) if 0 < each.step_seconds < math.inf]
+        slowness = self._told.step_seconds / median_low(times) if times and self._stretches else 1.0
+        self._stretch = min(MOST_STRETCH, slowness) if slowness > SLOWER and not self._script else 1.0
+        return self.choice is not before
+
+    def complete(self, step: Step) -> Step:
+        """`step`, with what it is to do. The steps that are left are spread evenly over the rounds that are left."""
+        left, usual = self.steps - self.position, self.choice.local_steps if self.choice else 1
+        stride = math.ceil(left / self.rounds_left) if left else usual
+        self._own = self._own._replace(round=step.round, position=self.position, stride=stride)
+        taken = max(1, round(stride / self._stretch))
+        position = max(0, min(self.position, self.steps - stride))
+        return step._replace(local_steps=taken, stretch=stride / taken, position=position, codec=self.codec)
+
+    def _agree(self, proposals: list[Proposal], round: int, liars: int) -> Choice | None:
+        if self._script:
+            return next((each for each in reversed(self._script) if each.round <= round), None)
+        wishes = [each for each in proposals if each.wished_steps and each.bits in BITS.values()]
+        if len(wishes) <= min(liars, len(proposals) - 1) or round < OPENING_ROUNDS:
+            return self.choice
+        rank = min(liars, len(wishes) - 1)
+        local_steps = min(self.most, sorted((each.wished_steps for each in wishes), reverse=True)[rank])
+        bits = sorted(each.bits for each in wishes)[rank]
+        if self.choice:
+            local_steps, bits = max(local_steps, self.choice.local_steps), min(bits, BITS.get(self.choice.codec, 8))
+        self.wish(local_steps, bits)
+        chosen = self._fixed_steps or local_steps, self._fixed_codec or f"int{bits}"
+        if self.choice and chosen == (self.choice.local_steps, self.choice.codec):
+            return self.choice
+        return Choice.model_validate({"round": round, "local_steps": chosen[0], "codec": chosen[1]})
+
+
+def explain(choice: Choice) -> str:
+    return f"each round now takes {choice.local_steps} steps and sends {choice.codec}"
