@@ -13,6 +13,10 @@ from phalanx.commands.cli import DataFile, KeyFile, Overrides, RunFile, app
 from phalanx.errors import PhalanxError
 
 DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+LinkOption = Annotated[
+    tuple[float, float] | None,
+    typer.Option(metavar="MBIT/S MS", help="Say how long the run takes with this uplink at each site, and this delay."),
+]
 Out = Annotated[Path | None, typer.Option(help="The folder for results. Default: a new one under runs/.")]
 
 
@@ -49,15 +53,16 @@ def cluster(
 
 
 @app.command()
-def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None) -> None:
+def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None, link: LinkOption = None) -> None:
     """Play the same run in one process, deterministically."""
     from phalanx.run import runfile
 
     run = runfile.load(run_file, overrides or [])
 
+    from phalanx.protocol.forecast import Link
     from phalanx_cluster.simulator import runner
 
-    runner.main(run, out or _new_folder(run_file))
+    runner.main(run, out or _new_folder(run_file), link and Link.given(*link))
 
 
 @app.command()
@@ -67,6 +72,7 @@ def check(
     overrides: Overrides = None,
     key: KeyFile = None,
     data: DataFile = None,
+    link: LinkOption = None,
 ) -> None:
     """Check the run file, data and model by rehearsing a run in small. With --as, test every link too."""
     import asyncio
@@ -74,10 +80,12 @@ def check(
     from phalanx import aggregation
     from phalanx.commands import check, dry_run
     from phalanx.daemon import node, site
+    from phalanx.protocol.forecast import Link
     from phalanx.run import runfile
     from phalanx_cluster import attacks
     from phalanx_cluster.simulator import oracles
 
+    uplink = link and Link.given(*link)
     if name is None:
         run = runfile.load(run_file, overrides or [])
         oracles.create(run, 0.0)
@@ -86,12 +94,16 @@ def check(
             print(f"Attackers weigh more than delta_max around {', '.join(over)}.")
         for line in check.tasks_agree(run):
             print(line)
+        if uplink:
+            print(check.time_needed(run, check.learner(run, run.honest[0]), uplink))
         return
     here = site.load(run_file, name, overrides or [], key, data=data)
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name, here.folder)
     hello = node.hello(here.run, here.identity, learner)
     print(*dry_run.rehearse(here.run, learner, name), sep="\n")
+    if uplink:
+        print(check.time_needed(here.run, learner, uplink))
     links = asyncio.run(check.links(here, hello))
     for member, (sound, words) in links.items():
         print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")

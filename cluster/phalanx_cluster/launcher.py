@@ -106,8 +106,9 @@ class Launcher:
             self._note_exit(name)
             return
         match report:
-            case Progress(round, started, idle) if node.state in RUNNING:
-                node.round, node.state = min(round, self._run.rounds), "waiting" if idle else "training"
+            case Progress(round, done, seconds_left, started, idle) if node.state in RUNNING:
+                node.round, node.state = min(round, self._run.length), "waiting" if idle else "training"
+                node.done, self.record.seconds_left = min(done, self._run.length), seconds_left
                 if started and self.record.startup_seconds is None:
                     self.record.startup_seconds = time.monotonic() - self._began
             case Metrics(values):

@@ -77,7 +77,7 @@ class Reporter(Hooks):
     def _progress(self, communicator: Communicator) -> None:
         core = communicator.core
         idle = not core.started or core.barrier.alone_since is not None
-        self.report(Progress(communicator.progress.round, core.started, idle))
+        self.report(Progress(*communicator.progress[:3], core.started, idle))
         asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, communicator)
 
     def _obey(self, communicator: Communicator) -> None:

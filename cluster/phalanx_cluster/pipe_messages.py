@@ -10,6 +10,8 @@ from phalanx.store.results import Result
 @dataclass(frozen=True)
 class Progress:
     round: int
+    done: int
+    seconds_left: float | None
     started: bool
     idle: bool
     """It waits for members that are not there: before the start, or alone."""

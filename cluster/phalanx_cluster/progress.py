@@ -14,7 +14,7 @@ from rich.text import Text
 
 from phalanx.protocol.work import Event
 from phalanx.run.config import Fault
-from phalanx.store.telemetry import describe
+from phalanx.store.telemetry import describe, duration
 from phalanx_cluster import attacks
 from phalanx_cluster.record import Record
 
@@ -54,7 +54,11 @@ class Display:
 
     def event(self, node: str, event: Event) -> None:
         """Every neighbour observes the same thing, and one line is enough."""
-        if node in self._record.run.honest and (said := (event.peer or node, event.kind)) not in self._said:
+        if (
+            node in self._record.run.honest
+            and (said := (event.peer or (event.reason if event.kind == "cadence" else node), event.kind))
+            not in self._said
+        ):
             self._said.add(said)
             self.say(f"{node}: {describe(event)}")
 
@@ -70,12 +74,13 @@ class Display:
                 self._live.update(self._table(), refresh=True)
             return
         training = [node for node in self._record.nodes.values() if node.state == "training"]
-        round, rounds = min((node.round for node in training), default=0), self._record.run.rounds
+        round, rounds = min((node.done for node in training), default=0), self._record.run.length
         if self._tenths < 10 * round // rounds < 10:
             self._tenths = 10 * round // rounds
             scores = [node.accuracy for node in training if node.accuracy is not None]
             accuracy = f", mean accuracy {fmean(scores):.1%}" if scores else ""
-            self.say(f"round {round} of {rounds}: {len(training)} nodes training{accuracy}")
+            left = f"; {self._left()}" if self._left() else ""
+            self.say(f"{self._record.run.unit} {round} of {rounds}: {len(training)} nodes training{accuracy}{left}")
 
     def conclude(self, folder: Path) -> None:
         summary, nodes = self._record.summary(), self._record.nodes.values()
@@ -84,19 +89,24 @@ class Display:
             parts.append(f"mean test accuracy {accuracy['mean']:.1%} (lowest {accuracy['min']:.1%})")
         if spent := [node.result.epsilon for node in nodes if node.result and node.result.epsilon]:
             parts.append(f"ε at most {max(spent):.3g}")
-        if pace := summary["rounds_per_second"]:
+        if summary["seconds"]:
+            parts.append(f"{summary['rounds']} rounds in {summary['seconds']:.3g} s")
+        if not summary["steps"] and (pace := summary["rounds_per_second"]):
             parts.append(f"{pace:.4g} rounds per second")
         self.say(f"{', '.join(parts)}.\nResults are in {folder}")
 
+    def _left(self) -> str | None:
+        return f"{duration(self._record.seconds_left)} left" if self._record.seconds_left else None
+
     def _table(self) -> Table:
-        table = Table("node", "state", "", "round", "accuracy", box=None)
-        rounds = self._record.run.rounds
+        table = Table("node", "state", "", self._record.run.unit, "accuracy", box=None, caption=self._left())
+        rounds = self._record.run.length
         for name, node in self._record.nodes.items():
             table.add_row(
                 name,
                 Text(node.state, COLOURS.get(node.state, "")),
-                ProgressBar(rounds, node.round, width=30),
-                f"{node.round}/{rounds}",
+                ProgressBar(rounds, node.done, width=30),
+                f"{node.done}/{rounds}",
                 "" if node.accuracy is None else f"{node.accuracy:.1%}",
             )
         return table

@@ -20,6 +20,8 @@ class NodeRecord:
     round: int = 0
     accuracy: float | None = None
     result: Result | None = None
+    done: int = 0
+    """In the unit of `Run.length`."""
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Record:
     faults: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     startup_seconds: float | None = None
+    seconds_left: float | None = None
 
     def __post_init__(self) -> None:
         self.nodes = {name: NodeRecord() for name in self.run.members}
@@ -50,7 +53,7 @@ class Record:
     def add_result(self, node: str, result: Result) -> None:
         # A stranded node has a sound model, and nothing but the faults around it cut its run short.
         state = "stopped" if result.state == "stopped" else "finished"
-        self.nodes[node] = NodeRecord(state, result.round, result.score.accuracy, result)
+        self.nodes[node] = NodeRecord(state, result.round, result.score.accuracy, result, result.steps or result.round)
 
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json, which docs/quick-start.md describes."""
@@ -72,7 +75,10 @@ class Record:
             "events": sorted(self.events, key=lambda event: event["round"]),
             "faults": self.faults,
             "disagreement": max(filter(None, (result.disagreement for result in finished.values())), default=None),
-            "rounds": self.run.rounds,
+            "rounds": max(node.round for node in self.nodes.values()) if self.run.steps else self.run.rounds,
+            "steps": self.run.steps,
+            "seconds": max(filter(None, (result.seconds for result in finished.values())), default=None),
+            "cadence": next((result.cadence for result in finished.values()), []),
             "attackers": self.run.members[len(self.run.honest) :],
             "graph": topology.build(self.run).neighbours,
         }

@@ -84,7 +84,7 @@ class Peer:
 
     @property
     def round(self) -> int:
-        return self._node.round if self._node.rounds is None else self._node.rounds
+        return self._node.round if self._node.length is None else self._node.length
 
     @property
     def disagreement(self) -> float | None:

@@ -35,12 +35,19 @@ class Actor:
 
     def __init__(self, world, name, resume_at, rounds, steps, departed):
         self.world, self.name, self.steps = world, name, steps
-        hello = pb.Hello(rounds=0 if steps else rounds, process=world.rng.getrandbits(64))
+        counted = world.run.steps
+        hello = pb.Hello(
+            rounds=counted or (0 if steps else rounds), counts_steps=bool(counted), process=world.rng.getrandbits(64)
+        )
         self.core = Core(
-            world.run, world.graph, Setup(name, hello, world.sizes, resume_at, departed=departed), world.now
+            world.run,
+            world.graph,
+            Setup(name, hello, world.sizes, resume_at, departed=departed, size=world.sizes.change[0]),
+            world.now,
         )
         self.round, self.step, self.ending = resume_at or 0, None, None
         self.closed, self.trained, self.overdue, self.departed = [], [], [], departed
+        self.taken = []
         self.frozen_until, self.backlog = 0.0, deque()
         self.orders, self.busy = deque(), False
         self.feeds, self.forks, self.replicas, self.agents = {}, {}, {}, {}
@@ -122,17 +129,19 @@ class Actor:
             self.core.out_of_steps(None)
         else:
             self.busy, self.round = True, step.round
-            self.later(self.world.step_seconds(self.name, step.round), self.offer, step)
+            seconds = self.world.step_seconds(self.name, step.round)
+            self.later(seconds * (step.local_steps or 1), self.offer, step, seconds)
 
-    def offer(self, step):
+    def offer(self, step, seconds):
         now, self.step, self.busy = self.world.now, step, False
         self.trained += [step.round] * step.trains
+        self.taken += [step] * step.trains
         self.agents = {peer: self.agents.get(peer, now + SYNTHESIS_SECONDS) for peer in sorted(step.duties)}
         senders = [*(peer for peer, ready in self.agents.items() if ready <= now), self.name]
         before = {sender: self.feeds.get(sender, (0, 0)) for sender in senders}
         self.feeds = {sender: (sequence + 1, next(self.world.versions)) for sender, (sequence, _) in before.items()}
         parcels = [self.pack(each, self.feeds[each][0], before[each][1], self.feeds[each][1]) for each in senders]
-        self.core.offer(Offer(parcels, frozenset(), self.world.graph.liars(self.name)), now)
+        self.core.offer(Offer(parcels, frozenset(), self.world.graph.liars(self.name), seconds), now)
 
     def pack(self, sender, sequence, base, version):
         first, *others = self.world.sizes.change if base else self.world.sizes.full
@@ -161,12 +170,22 @@ class World:
     """Links are ordered and reliable until they are cut, like gRPC streams, and buffer all that they are given."""
 
     def __init__(
-        self, nodes, shape="complete", seed=0, step=0.01, delay=0.001, size=16, absent=(), agents=False, **network
+        self,
+        nodes,
+        shape="complete",
+        seed=0,
+        step=0.01,
+        delay=0.001,
+        size=16,
+        absent=(),
+        agents=False,
+        steps=None,
+        **network,
     ):
         """`size` is the length of a change in bytes. A full frame is four times as long."""
         network = {"nodes": nodes, "topology": shape, **network}
         fill_in = {"method": "prototype" if agents else "drop"}
-        self.run = Run.model_validate({"seed": seed, "network": network, "fill_in": fill_in})
+        self.run = Run.model_validate({"seed": seed, "steps": steps, "network": network, "fill_in": fill_in})
         self.graph, self.rng = topology.build(self.run), random.Random(seed)
         self.sizes = ChunkSizes([size], [size] * 4)
         self.step_seconds = lambda name, round: step * self.rng.uniform(0.8, 1.2)

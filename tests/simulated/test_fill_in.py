@@ -55,8 +55,8 @@ def test_every_algorithm_learns_and_bounds_one_liar(algorithm):
         {"rounds": 50, "training": training, "network": {"topology": "ring"}, "attack": {"kind": "huge"}}
     )
     world = World(run, lambda *_: None)
-    for round in range(run.rounds):
-        world.play(round)
+    for _ in range(run.rounds):
+        world.play()
     assert world.seats["node-0"].trainer.learner.x.norm() < 2000
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from itertools import count, takewhile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from phalanx.daemon.process import tune_allocator
 from phalanx.learning.algorithms.private import Private
 from phalanx.learning.evaluation import PROGRESS_ROWS
+from phalanx.protocol.forecast import Link
 from phalanx.protocol.work import Event
 from phalanx.run.config import Run
 from phalanx.store import results
@@ -22,7 +23,7 @@ from phalanx_cluster.record import Record, claim
 from phalanx_cluster.simulator.world import World
 
 
-def main(run: Run, folder: Path) -> None:
+def main(run: Run, folder: Path, link: Link | None = None) -> None:
     tune_allocator()
     torch.set_num_threads(1)  # Sums then have one order on every machine, and small models run no slower.
     record = Record(run)
@@ -32,7 +33,7 @@ def main(run: Run, folder: Path) -> None:
         record.add_event(node, event)
         display.event(node, event)
 
-    world = World(run, note)
+    world = World(run, note, link)
     claim(folder, resume=False)
     display.warn_of_budgets()
     with display.showing():
@@ -48,43 +49,47 @@ def main(run: Run, folder: Path) -> None:
     display.conclude(folder)
 
 
-def simulate(run: Run) -> Record:
+def simulate(run: Run, link: Link | None = None) -> Record:
     """Play `run` and write nothing."""
     record = Record(run)
-    _play(World(run, record.add_event), record, lambda: None)
+    _play(World(run, record.add_event, link), record, lambda: None)
     return record
 
 
 def _play(world: World, record: Record, show: Callable[[], None]) -> None:
-    run, timing = world.run, Timing()
-    for round in takewhile(lambda round: round <= world.horizon.last_round, count()):
-        for fault in run.faults:
-            if fault.round == round:
-                record.add_fault(fault, round)
-        timing.resume(time.perf_counter())
-        world.play(round)
+    run, timing, done, choices = world.run, Timing(), 0, []
+    timing.resume(time.perf_counter())
+    while step := world.play():
         timing.lap("step", time.perf_counter())
-        if round < run.rounds:
+        for fault in run.faults:
+            if fault.round == step.round:
+                record.add_fault(fault, step.round)
+        choices += [step.choice.model_dump()] if step.choice else []
+        if step.round < step.horizon:
             timing.end_round(1)
-        evaluating = round + 1 < run.rounds and results.evaluation_due(run, round, round + 1)
+        round, cadence = min(step.round + 1, world.horizon.own), world.course.cadence
+        before, done = done, cadence.position if cadence else round
+        evaluating = done < run.length and results.evaluation_due(run, before, done)
         for name, node in record.nodes.items():
             if world.plan.down(name):
                 node.state = "killed"
                 continue
-            node.state, node.round = "training", min(round + 1, run.rounds)
+            node.state, node.round, node.done = "training", round, done
             if evaluating and name in world.honest:
-                record.add_metrics(name, results.measure(world.seats[name].trainer.node, round + 1, PROGRESS_ROWS)[1])
+                values = results.measure(world.seats[name].trainer.node, round, PROGRESS_ROWS)[1]
+                record.add_metrics(name, values | ({"step": done} if cadence else {}))
         show()
+        timing.resume(time.perf_counter())
     for name, node in list(record.nodes.items()):
         if node.state == "training" and name in world.honest:
-            record.add_result(name, _conclude(world, record, name, timing))
+            record.add_result(name, replace(_conclude(world, record, name, timing), cadence=choices))
         elif node.state == "training":
             node.state = "finished"
 
 
 def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result:
     run, node, epsilon = world.run, world.seats[name].trainer.node, None
-    score, values = results.measure(node, run.rounds, math.inf)
+    score, values = results.measure(node, world.horizon.own, math.inf)
     record.add_metrics(name, values)
     if isinstance(node.learner, Private):
         ledger = Ledger(node.learner, None)
@@ -93,5 +98,14 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
         epsilon = ledger.close()
     alone = results.alone(run, name)
     return Result(
-        "finished", run.rounds, score, alone, node.disagreement, epsilon, timing.rounds_per_second, timing.longest
+        "finished",
+        world.horizon.own,
+        score,
+        alone,
+        node.disagreement,
+        epsilon,
+        timing.rounds_per_second,
+        timing.longest,
+        steps=run.steps,
+        seconds=world.seconds or None,
     )

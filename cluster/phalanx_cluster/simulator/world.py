@@ -1,5 +1,6 @@
 """The simulator's stand-in for the network: it gives real trainers the steps and decisions that the protocol would."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from phalanx.protocol import catch_up, hosts
+from phalanx.protocol.cadence import UNTIMED_STEPS, Cadence
+from phalanx.protocol.course import Course
+from phalanx.protocol.forecast import Link, clock_round
 from phalanx.protocol.horizon import Horizon
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run import topology
@@ -47,10 +51,10 @@ class Seat:
 
 
 class World:
-    def __init__(self, run: Run, record: Callable[[str, Event], None]) -> None:
+    def __init__(self, run: Run, record: Callable[[str, Event], None], link: Link | None = None) -> None:
         self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
-        self.horizon = Horizon(run, self.graph, run.members[0], run.rounds)
-        """One for all, because news takes no time here."""
+        self.link, self.seconds = link, 0.0
+        """With a link, the time that the rounds so far would have taken, with a machine like this one at each site."""
         self.honest = set(run.honest)
         self._record, self._attack, self._synthesis = record, attacks.find(run), synthesis.Delayed()
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
@@ -63,6 +67,12 @@ class World:
                 for neighbour in self.graph.neighbours[name]:
                     self.seats[neighbour].trainer.factory.inherit(name, will)
         self._initial = self.seats[run.members[0]].trainer.learner.model.clone()
+        cadence = Cadence(run, self.graph, len(self._initial)) if run.steps else None
+        if cadence and not link:
+            cadence.wish(UNTIMED_STEPS, 8)
+        self.horizon = Horizon(run, self.graph, run.members[0], run.length)
+        self.course = Course(self.horizon, cadence, 0, self._note_course)
+        """One for all, because news takes no time here."""
         self._generator = torch.Generator().manual_seed(run.seed)
         self._batched = cohort.suits([self.seats[name].trainer.learner for name in self.seats.keys() - self._liars])
         torch.manual_seed(run.seed)
@@ -75,29 +85,44 @@ class World:
         self._start.require(name, learner)
         return Seat(Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create))
 
-    def play(self, round: int) -> None:
+    def play(self) -> Step | None:
+        """Play the next round, and return what it was. None if the run is over."""
+        if (round := self.course.round) > self.horizon.last_round:
+            return None
         self.plan.advance(round)
         self._synthesis.advance(round)
         working = [name for name in self.seats if self._works(name, round)]
         for name in working:
             if self.seats[name].away and name not in self._liars:
                 self._catch_up(name, round)
-        plain = self.horizon.step(round)
+        plain = self.course.step()
         assert plain
         steps = {name: plain._replace(duties=self._duties(name)) for name in working}
         for name in sorted(steps.keys() & self._liars):
             self._lie_for(steps.pop(name).duties, name, round)
         learners = [self.seats[name].trainer.learner for name in steps]
-        if self._batched and learners and plain.trains:
+        began = time.perf_counter()
+        if self._batched and learners and plain.trains and not self.link:
             cohort.prepare(learners)
         for name, step in steps.items():
             self.seats[name].step(step)
-        uphill = torch.zeros_like(self._initial)
+        stepped, uphill = time.perf_counter(), torch.zeros_like(self._initial)
         for learner in learners if self._attack else ():
             uphill[: learner.flat.size].add_(learner.momentum)
         uphill = torch.nn.functional.normalize(uphill, dim=0)
         for name, step in steps.items():
             self._mix(name, step, uphill)
+        if self.link and learners:
+            taken = (plain.local_steps or learners[0].steps) * plain.trains
+            step_seconds, work = (stepped - began) / len(learners), (time.perf_counter() - stepped) / len(learners)
+            transfer = self.link.transfer(self.graph, len(self._initial), plain.codec or self.run.network.codec)
+            self.seconds += clock_round(self.course, self.link, transfer, taken, step_seconds / max(1, taken), work)
+        self.course.advance(round + 1, {}, 0, adopts=False)
+        return plain
+
+    def _note_course(self, kind: str, peer: str | None, reason: str) -> None:
+        for name in self.run.honest:
+            self._note(name, Event(self.course.round, kind, peer, reason))
 
     def _works(self, name: str, round: int) -> bool:
         """As on real nodes, one with no live neighbour pauses."""

@@ -1,8 +1,10 @@
 """`phalanx check`: find what would go wrong before a run does."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 import grpc
 
@@ -10,10 +12,11 @@ from phalanx.commands.dry_run import rehearse, stage
 from phalanx.daemon.site import Site
 from phalanx.errors import Violation
 from phalanx.learning.learner import Learner
-from phalanx.protocol import handshake
+from phalanx.protocol import forecast, handshake
 from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx.store.folder import reseeds
+from phalanx.store.telemetry import duration
 from phalanx.training.same_start import SameStart
 from phalanx.training.trainer import make_learner
 from phalanx.transport import channels
@@ -21,6 +24,7 @@ from phalanx.transport.links import knock
 from phalanx.v1 import peer_pb2 as pb
 
 PROBE_SECONDS = 4.0
+TIMED_ROUNDS, TIMED_SECONDS = 30, 2.0
 
 
 def learner(run: Run, name: str, folder: Path | None = None) -> Learner:
@@ -35,6 +39,19 @@ def tasks_agree(run: Run) -> Iterator[str]:
         each = learner(run, name)
         start.require(name, each)
         yield from rehearse(run, each, name)
+
+
+def time_needed(run: Run, learner: Learner, link: forecast.Link) -> str:
+    """From a few steps on this machine, which every site's is taken to be like."""
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < TIMED_ROUNDS and sum(times) < TIMED_SECONDS):
+        began = time.perf_counter()
+        learner.step(len(times))
+        times.append(time.perf_counter() - began)
+    step, graph = median(times) / learner.steps, topology.build(run)
+    seconds, choice = forecast.estimate(run, graph, len(learner.model), step, learner.steps, link)
+    chosen = f", with {choice.local_steps} steps a round and {choice.codec}" if choice else ""
+    return f"At {link.megabits:g} Mbit/s the run takes {duration(seconds)}{chosen}. A step takes {1000 * step:.3g} ms here."
 
 
 async def links(site: Site, hello: pb.Hello) -> dict[str, tuple[bool, str]]:

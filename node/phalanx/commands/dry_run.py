@@ -39,7 +39,7 @@ def rehearse(run: Run, learner: Learner, name: str) -> Iterator[str]:
     _last_batch(learner, name)
     with stage(name, "a later round", "look at the task's `schedule` and `optimizer`"):
         start = learner.x.clone()
-        for round in 1, run.rounds // 2, run.rounds - 1:
+        for round in 1, run.length // 2, run.length - 1:
             _round(run, learner, round)
         if learner.x.equal(start):
             raise PhalanxError("no step changes the model; give the optimiser this model's parameters and a rate")
@@ -47,7 +47,7 @@ def rehearse(run: Run, learner: Learner, name: str) -> Iterator[str]:
         score = evaluate(learner, limit=BATCH + 1)
     with stage(name, "saving and loading", "keep the model's and the optimiser's state in tensors and plain values"):
         warnings += _save_and_load(learner)
-        _round(run, learner, run.rounds - 1)
+        _round(run, learner, run.length - 1)
     try:
         with stage(name, "copying the model", "a lost peer will get no agent"):
             algorithms.in_place(copies.of_task(learner), run.training, learner.seed).step()

@@ -11,7 +11,7 @@ from phalanx.store import files
 HEAD = """\
 # Try it on this machine:  phalanx check run.toml && phalanx cluster run.toml
 seed = 0
-rounds = 300
+steps = 1000           # At each site. Phalanx chooses how often to exchange, from the links that it finds.
 
 [network]
 nodes = 3              # For real sites, delete this and list them as [[peers]]: `phalanx keygen` prints an entry.

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from phalanx.errors import PhalanxError
 from phalanx.store import lock
+from phalanx.store.telemetry import duration
 
 STALE_SECONDS = 10.0
 RUNNING = ("starting", "training", "alone")
@@ -56,6 +57,10 @@ def _headline(node: dict[str, Any]) -> Text:
         f"{node['node']}: {node['state']}",
         f"round {node['round']}" + (f" of {node['rounds']}" if node["rounds"] else ""),
     ]
+    if node.get("steps"):
+        parts.append(f"step {node['step']} of {node['steps']}")
+    if node["state"] in RUNNING and node.get("seconds_left"):
+        parts.append(f"{duration(node['seconds_left'])} left")
     for key, form in (
         ("accuracy", "accuracy {:.1%}"),
         ("loss", "loss {:.4g}"),

@@ -25,7 +25,7 @@ SECONDS = 1.0
 
 def snapshot(communicator: Communicator) -> dict[str, Any]:
     core, barrier, progress = communicator.core, communicator.core.barrier, communicator.progress
-    neighbours = {}
+    neighbours, cadence = {}, core.course.cadence
     for name in barrier.neighbours:
         source, (mixed, clipped, removed) = barrier.sources[name], progress.tally[name]
         heard = source.inbox.newest >= 0 and barrier.alive(source)
@@ -45,7 +45,11 @@ def snapshot(communicator: Communicator) -> dict[str, Any]:
         "node": core.name,
         "state": "starting" if not core.started else "training" if barrier.alone_since is None else "alone",
         "round": progress.round,
-        "rounds": core.horizon.round if core.horizon.round < ENDLESS else None,
+        "rounds": core.horizon.round if core.horizon.round < ENDLESS and not cadence else None,
+        "step": progress.done if cadence else None,
+        "steps": cadence and cadence.steps,
+        "cadence": cadence and cadence.choice and cadence.choice.model_dump(),
+        "seconds_left": progress.seconds_left,
         "waiting_for": core.awaited,
         "accuracy": progress.score.accuracy,
         "loss": progress.score.loss,

@@ -42,6 +42,7 @@ from phalanx.protocol.work import (
 )
 from phalanx.run import topology
 from phalanx.run.config import Run
+from phalanx.run.limits import OPENING_ROUNDS
 from phalanx.store import lock, results
 from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
@@ -60,9 +61,15 @@ SYNTHESIS_SECONDS = 0.15
 """A host gives each round this long for making an agent. Quick rounds would otherwise forget the peer meanwhile."""
 
 
-def hello(run: Run, identity: Identity, initial: Learner, rounds: int = 0) -> pb.Hello:
+def hello(
+    run: Run,
+    identity: Identity,
+    initial: Learner,
+) -> pb.Hello:
     own = same_start.describe(initial)
-    own.MergeFrom(pb.Hello(rounds=rounds, loop_steps=initial.planned_steps, process=secrets.randbits(64)))
+    own.loop_steps, own.process = initial.planned_steps, secrets.randbits(64)
+    if not initial.own_loop:
+        own.rounds, own.counts_steps = run.length, bool(run.steps)
     return handshake.hello(run, topology.build(run), identity.name, identity.certificates, own)
 
 
@@ -87,10 +94,12 @@ class Node:
         self.step: Step | None = None
         """What the next `exchange` will do. None before `open`, and when the run is over."""
         self.ending: Ending | None = None
-        self.rounds = None if learner else run.rounds
-        """The rounds for which this site has steps of its own, once that is known."""
+        self.length = None if learner else run.length
+        """The rounds, or steps if the run file gives those, that this site has of its own. A loop's come at its end."""
         self._hooks, self._loop = hooks or Hooks(), loop or background.loop()
         self._started = False
+        self._linked_at = self._mixed_at = 0.0
+        self._choices: list[dict[str, Any]] = []
         self._budget_spent_at: int | None = None
         with ExitStack() as held:
             if folder:
@@ -102,7 +111,7 @@ class Node:
         run, graph = self.config, topology.build(self.config)
         self._journal = Journal(folder, self.name, run.telemetry.tensorboard)
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
-        greeting = hello(run, identity, learner, self.rounds or 0)
+        greeting = hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
         self.feeds = Feeds(learner.model, exact=run.network.codec == "float32")
         self._folder = Folder(folder, self.trainer, self.record) if folder else None
@@ -115,6 +124,9 @@ class Node:
         for line in self._ledger.statement() if self._ledger else ():
             log.info("%s", line)
         self.round = self._horizon = saved.round if saved else 0
+        self.position = saved.values.get("steps", learner.position) if saved else 0
+        """Where the run file gives `steps`, those that are behind this node."""
+        self._counts_steps, self._evaluated = greeting.counts_steps, self.done
         setup = Setup(
             self.name,
             greeting,
@@ -124,16 +136,23 @@ class Node:
             lock.departed(folder) if folder else (),
             self.trainer.factory.unfit(),
             self.trainer.factory.will(),
+            len(learner.model),
+            self.position,
         )
         self.communicator = Communicator(
             run, graph, identity, setup, self._progress(), self.record, folder, self._hooks.overdue, self._hooks.gate
         )
         self.monitor = Monitor(self.communicator, folder) if folder else None
 
+    @property
+    def done(self) -> int:
+        """How far the node is, in the unit of `length`."""
+        return self.position if self._counts_steps else min(self.round, self._horizon)
+
     def run(self, listen: str | None) -> Result:
         """Train until the last round, or until `stop`. `listen` is None for a dial-only node."""
         try:
-            if self._folder and self.round >= self.config.rounds and results.finished(self._folder.path, self.config):
+            if self._folder and self.done >= self.config.length and results.finished(self._folder.path, self.config):
                 self.ending = Ending("finished", "it had finished before")
             else:
                 self.open(listen)
@@ -153,25 +172,41 @@ class Node:
         self._started = not self.ending or self.ending.state == "finished"
         if self.step:
             log.info("training from round %d", self.round)
-        self.timing.resume(time.perf_counter())
+        self._linked_at = time.perf_counter()
+        self.timing.resume(self._linked_at)
 
     def exchange(self) -> bool:
         """One round: step, send, wait and mix. False if the run ended instead, and nothing was mixed."""
         step, hooks = self.step, self._hooks
         assert step
         if self._folder and step.round < step.horizon:
-            self._folder.offer(step.round)
+            self._folder.offer(step.round, self.position)
         if self._ledger and step.trains and not self._ledger.spend():
             step = step._replace(trains=False)
             self._note_budget_spent(step.round)
         if step.duties and self.config.network.wait == "all":
             self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
+        began = time.perf_counter()
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
-        offer = Offer(self.feeds.encode(halves, step), self.trainer.factory.unfit(), self.trainer.liars)
+        stepped = time.perf_counter()
+        offer = Offer(
+            self.feeds.encode(halves, step),
+            self.trainer.factory.unfit(),
+            self.trainer.liars,
+            *self._costs(step, began, stepped),
+        )
         self._loop.call_soon_threadsafe(self._send, step.round, offer, self._progress())
         del offer  # Its frames are as large as the model.
         self.timing.lap("step", time.perf_counter())
+        # The model stays as it is until the mix, so evaluating it now costs no time on a slow link.
+        if (
+            self.length
+            and step.round < step.horizon
+            and results.evaluation_due(self.config, self._evaluated, self.done)
+        ):
+            self._evaluate(PROGRESS_ROWS)
+            self.timing.resume(time.perf_counter())
         if (decision := self._await_order()) is None:
             return False
         self.timing.lap("wait", time.perf_counter())
@@ -180,17 +215,15 @@ class Node:
         self.trainer.mix(step, decision, self.feeds.halves(decision.lags))
         hooks.phase(step.round, "mix")
         self._follow(decision.next or Ending("finished", "the last round is over"))
-        self.timing.lap("mix", time.perf_counter())
+        self._mixed_at = time.perf_counter()
+        self.timing.lap("mix", self._mixed_at)
         if step.round < step.horizon:
             self.timing.end_round(self.round - step.round)
-        if self.rounds and self.round < self._horizon and results.evaluation_due(self.config, step.round, self.round):
-            self._evaluate(PROGRESS_ROWS)
-            self.timing.resume(time.perf_counter())
         return True
 
     def run_out_of_steps(self, obstacle: str | None) -> None:
         """The caller's loop has ended, and `obstacle` says why it cannot be gone on with. There is a new `step`."""
-        self.rounds = self.round
+        self.length = self.round
         self._tell(lambda core: core.out_of_steps(obstacle))
         self._await_order()
 
@@ -202,7 +235,7 @@ class Node:
         """Say goodbye, save, and let go of the folder. A node that still has a `step` counts as stopped."""
         ending = self.ending.state if self.ending else "stopped"
         # Being left alone in the mixing-only rounds costs no step.
-        finished = ending == "finished" or (ending == "stranded" and self.round >= (self.rounds or math.inf))
+        finished = ending == "finished" or (ending == "stranded" and self.done >= (self.length or math.inf))
         state = "failed"
         try:
             self._disconnect(finished)
@@ -254,10 +287,13 @@ class Node:
     def _follow(self, order: Step | Ending) -> None:
         if isinstance(order, Step):
             self.step, self.round, self._horizon = order, order.round, order.horizon
+            self.position = order.position or 0
+            self._choices += [order.choice.model_dump()] if order.choice else []
         else:
             self.step, self.ending = None, order
             if order.state == "finished":
-                self.round = self._horizon = max(min(self.round + 1, self._horizon), self.rounds or 0)
+                self.round = self._horizon = min(self.round + 1, self._horizon)
+                self.position = self.config.steps or 0
 
     def _note_budget_spent(self, round: int) -> None:
         if self._budget_spent_at is None:
@@ -308,12 +344,13 @@ class Node:
             if isinstance(order := self.communicator.orders.get(), Exclude):
                 self._do(order)  # A member that left at the last moment is erased all the same.
         self.feeds.replicas.clear()  # Makes room for the copies that are about to be saved.
-        round = min(self.round, self.rounds or self.round)
+        round, steps = min(self.round, self._horizon, self.length or self.round), self.position or None
+        seconds = self._linked_at and self._mixed_at - self._linked_at
         epsilon = self._ledger.close() if self._ledger and (self._started or state != "stopped") else None
         if self._folder and self._started:
-            self._folder.close(min(self.round, self._horizon))
+            self._folder.close(min(self.round, self._horizon), self.position)
         if state == "stopped":
-            return Result(state, round, epsilon=epsilon)
+            return Result(state, round, epsilon=epsilon, steps=steps)
         result = Result(
             state,
             round,
@@ -325,6 +362,9 @@ class Node:
             self.timing.longest,
             self.communicator.links.bytes_sent,
             self._budget_spent_at,
+            steps,
+            seconds,
+            self._choices,
         )
         if self._folder and self._started:
             results.write(self._folder.path, self.config, self.trainer.node, result)
@@ -332,14 +372,28 @@ class Node:
 
     def _evaluate(self, rows: float) -> Score:
         self.score, values = results.measure(self.trainer.node, min(self.round, self._horizon), rows)
+        self._evaluated, values["seconds_left"] = self.done, self._seconds_left()
+        if self._counts_steps:
+            values["step"] = self.position
         self._journal.metrics(values | {"seconds": dict(self.timing.phases)})
         self._hooks.metrics(values | {"seconds": dict(self.timing.phases)})
         return self.score
+
+    def _costs(self, step: Step, began: float, stepped: float) -> tuple[float, float]:
+        """The seconds for each local step, and those for the rest of this node's work in a round."""
+        return (stepped - began) / (step.local_steps or 1), time.perf_counter() - stepped + self.timing.last["mix"]
+
+    def _seconds_left(self) -> float | None:
+        """Unknown while the cadence is still to be chosen, and where the caller's loop decides."""
+        measuring = self._counts_steps and self.round < OPENING_ROUNDS + 1
+        return None if measuring or not self.length else max(0, self._horizon - self.round) * self.timing.recent or None
 
     def _progress(self) -> Progress:
         node = self.trainer.node
         return Progress(
             min(self.round, self._horizon),
+            self.done,
+            self._seconds_left(),
             self.score,
             self.timing.rounds_per_second,
             dict(self.timing.phases),

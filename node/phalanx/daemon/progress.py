@@ -7,6 +7,9 @@ from phalanx.learning.evaluation import Score
 
 class Progress(NamedTuple):
     round: int
+    done: int
+    """In steps if the run file gives those, and otherwise in rounds."""
+    seconds_left: float | None
     score: Score
     rounds_per_second: float | None
     seconds: dict[str, float]

@@ -14,6 +14,7 @@ from phalanx.protocol.messages import Proposal
 from phalanx.protocol.work import Step
 from phalanx.run.config import Choice, Run
 from phalanx.run.limits import OPENING_ROUNDS
+from phalanx.run.topology import Topology
 
 BITS = {"int8": 8, "int4": 4, "int2": 2, "int1": 1}
 LEAST_EXCHANGES, MOST_LOCAL_STEPS = 14, 500
@@ -27,8 +28,15 @@ SMALL_MODEL = 32_000
 SLOWER, MOST_STRETCH = 1.5, 2.0
 """A site whose steps take SLOWER times the median site's takes fewer, but at least 1 / MOST_STRETCH of them."""
 SAMPLES = 5
+JITTER = 0.03
+"""Seconds of a wait that are put down to scheduling, and not to bytes."""
 UNTIMED_STEPS = 8
 """The local steps where there is no clock to go by, as in a simulation that is given no link."""
+
+
+def frame_bytes(size: int, codec: str) -> float:
+    """About how long a frame is, with its scales."""
+    return size * (BITS[codec] / 8 + 1 / 128) if codec in BITS else 4 * size
 
 
 class Costs(NamedTuple):
@@ -40,13 +48,13 @@ class Costs(NamedTuple):
     """Seconds for each byte of a frame, on the slowest link."""
 
     def of_exchange(self, size: int, codec: str) -> float:
-        return self.exchange + self.byte * size * BITS.get(codec, 32) / 8
+        return self.exchange + self.byte * frame_bytes(size, codec)
 
 
 class Cadence:
     """One node's view. `size` is the number of values in the model, and `position` the steps that are behind it."""
 
-    def __init__(self, run: Run, size: int, position: int = 0) -> None:
+    def __init__(self, run: Run, graph: Topology, size: int, position: int = 0) -> None:
         assert run.steps
         self.steps, self.position, self._size = run.steps, min(position, run.steps), size
         self.most = max(1, min(MOST_LOCAL_STEPS, run.steps // LEAST_EXCHANGES))
@@ -54,15 +62,20 @@ class Cadence:
         """What is in force. Until there is something, each round takes one step and measures the links."""
         self._script, self._fixed_steps = run.training.cadence, run.training.fixed_local_steps
         self._fixed_codec = run.network.codec if "codec" in run.network.model_fields_set else None
+        # Elsewhere a wish must be passed on by single neighbours, or it would not reach everyone.
+        self._complete = graph.diameter <= 1
         self._stretches = not run.privacy
-        self._own = self._told = Proposal(0, 0, 0, 0, 0, 0.0)
+        self._own = self.told = Proposal(0, 0, 0, 0, 0, 0.0)
+        """`told` is what the neighbours must have heard before the latest Step's frame."""
         self._stretch = 1.0
         self._costs: deque[Costs] = deque(maxlen=SAMPLES)
         self._proposals: dict[str, deque[Proposal]] = {}
 
     @property
     def codec(self) -> str:
-        return self.choice.codec if self.choice else self._fixed_codec or ("int2" if self._size > SMALL_MODEL else "int8")
+        return (
+            self.choice.codec if self.choice else self._fixed_codec or ("int2" if self._size > SMALL_MODEL else "int8")
+        )
 
     @property
     def rounds_left(self) -> int:
@@ -84,8 +97,14 @@ class Cadence:
         rounded = round(2 ** (round(2 * math.log2(max(1.0, needed(codec)))) / 2))
         return self._fixed_steps or min(self.most, rounded), codec
 
-    def measure(self, costs: Costs) -> None:
-        self._costs.append(costs)
+    def measure(self, step: float, work: float, waited: float, delay: float, transfer: float) -> None:
+        """Note a round's seconds: for each step, for the codec and rule, waiting, for one hop, and for a frame.
+
+        With several local steps a wait is mostly for others' computing, so only the frames' own time counts then.
+        """
+        sending = max(0.0, waited - delay - JITTER) if self._own.stride == 1 else transfer
+        fixed = work + (waited - sending if self._own.stride == 1 else delay)
+        self._costs.append(Costs(step, fixed, sending / frame_bytes(self._size, self.codec)))
         if len(self._costs) == SAMPLES:
             typical = Costs(*map(median_low, zip(*self._costs, strict=True)))
             local_steps, codec = self.choose(typical)
@@ -101,15 +120,6 @@ class Cadence:
         """A neighbour in lockstep may be a round ahead, so the one before is kept too."""
         self._proposals.setdefault(member, deque(maxlen=2)).append(proposal)
 
-    def propose(self, again: bool = False) -> Proposal | None:
-        """What to tell the neighbours before the latest Step's frame, if it is news or is wanted `again`."""
-        if again:
-            return self._told
-        if self._own[2:] == self._told[2:] and self._told.at(self._own.round) == self._own.position:
-            return None
-        self._told = self._own
-        return self._told
-
     def advance(self, round: int, next_round: int, trusted: Container[str], liars: int) -> bool:
         """`round` is over, and `trusted` were mixed in it. Returns whether the choice has changed."""
         known = next_round if next_round > round + 1 else round
@@ -122,24 +132,33 @@ class Cadence:
         if known > round and heard:
             self.position = max(self.position, median_low(each.at(next_round) for each in heard))
         self.position = min(self.position, self.steps)
-        before, self.choice = self.choice, self._agree([self._told, *heard], next_round, liars)
-        times = [each.step_seconds for each in (self._told, *heard) if 0 < each.step_seconds < math.inf]
-        slowness = self._told.step_seconds / median_low(times) if times and self._stretches else 1.0
+        before = self.choice
+        if self._script:
+            self.follow_script(next_round)
+        elif self.position < self.steps:
+            self.choice = self._agree([self.told, *heard], next_round, liars if self._complete else 0)
+        times = [each.step_seconds for each in (self.told, *heard) if 0 < each.step_seconds < math.inf]
+        slowness = self.told.step_seconds / median_low(times) if times and self._stretches else 1.0
         self._stretch = min(MOST_STRETCH, slowness) if slowness > SLOWER and not self._script else 1.0
         return self.choice is not before
+
+    def follow_script(self, round: int) -> None:
+        self.choice = next((each for each in reversed(self._script) if each.round <= round), None)
 
     def complete(self, step: Step) -> Step:
         """`step`, with what it is to do. The steps that are left are spread evenly over the rounds that are left."""
         left, usual = self.steps - self.position, self.choice.local_steps if self.choice else 1
         stride = math.ceil(left / self.rounds_left) if left else usual
         self._own = self._own._replace(round=step.round, position=self.position, stride=stride)
+        new = self.choice if self.choice and self.choice.round == step.round else None
+        if self._own[2:] != self.told[2:] or self.told.at(step.round) != self.position:
+            self.told = self._own
         taken = max(1, round(stride / self._stretch))
-        position = max(0, min(self.position, self.steps - stride))
-        return step._replace(local_steps=taken, stretch=stride / taken, position=position, codec=self.codec)
+        return step._replace(
+            local_steps=taken, stretch=stride / taken, position=self.position, codec=self.codec, choice=new
+        )
 
     def _agree(self, proposals: list[Proposal], round: int, liars: int) -> Choice | None:
-        if self._script:
-            return next((each for each in reversed(self._script) if each.round <= round), None)
         wishes = [each for each in proposals if each.wished_steps and each.bits in BITS.values()]
         if len(wishes) <= min(liars, len(proposals) - 1) or round < OPENING_ROUNDS:
             return self.choice

@@ -5,14 +5,28 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from phalanx.errors import Violation
-from phalanx.protocol import catch_up, pace, start
+from phalanx.protocol import pace, start
 from phalanx.protocol.admission import Admission
 from phalanx.protocol.barrier import Barrier, Outcome
+from phalanx.protocol.cadence import Cadence
 from phalanx.protocol.connections import Connection, Connections
+from phalanx.protocol.course import Course
 from phalanx.protocol.events import EventFilter
 from phalanx.protocol.horizon import Horizon
 from phalanx.protocol.membership import Member, Sign, State
-from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Resync, Status, Taken, Will
+from phalanx.protocol.messages import (
+    ChunkSizes,
+    Control,
+    Frame,
+    Goodbye,
+    Ping,
+    Pong,
+    Proposal,
+    Resync,
+    Status,
+    Taken,
+    Will,
+)
 from phalanx.protocol.speakers import Speakers
 from phalanx.protocol.work import Apply, Decision, Encode, Ending, Event, Exclude, Inherit, Offer, Parcel, Step, Work
 from phalanx.run.config import Run
@@ -48,6 +62,10 @@ class Setup:
     departed: Collection[str] = ()
     unfit: frozenset[str] = frozenset()
     will: bytes | None = None
+    size: int = 0
+    """The number of values in the model."""
+    position: int = 0
+    """The steps that it had taken at `resume_at`."""
 
 
 class Core:
@@ -62,12 +80,15 @@ class Core:
         """Seconds for which this node has been running."""
         self.started = False
         self.barrier = Barrier(self.name, graph, run.network, setup.sizes, setup.synchronous, self._record)
-        self.barrier.round = self._round = setup.resume_at or 0
+        self.barrier.round = setup.resume_at or 0
         self.membership = self.barrier.membership
         self.admission = Admission(self.name, setup.hello, self._record)
         self.speakers = Speakers(self.barrier, graph)
         self._hops = graph.diameter
-        self.horizon = Horizon(run, graph, self.name, setup.hello.rounds or None, self._round)
+        self.horizon = Horizon(run, graph, self.name, setup.hello.rounds or None, self.barrier.round)
+        cadence = Cadence(run, graph, setup.size, setup.position) if setup.hello.counts_steps else None
+        self.course = Course(self.horizon, cadence, self.barrier.round, self._record)
+        self._offer = Offer([], frozenset(), 0)
         self._heartbeat = min(HEARTBEAT_SECONDS, self.barrier.deadline.seconds / 4)
         self.tick_seconds = min(0.1, self._heartbeat / 2)
         self._setup, self._patience, self._now = setup, run.network.patience, now
@@ -81,7 +102,7 @@ class Core:
         for name in self._departed:
             self.membership[name].state = State.LEFT
         self._announced, self._reviewed = self._status(), -1
-        self._applying = self._ended = self._overtime = False
+        self._applying = self._ended = False
         self._refused_since = self._linger_until = math.inf
         self._reminded = -math.inf
         self._goodbye: Goodbye | None = None
@@ -111,6 +132,8 @@ class Core:
         self.barrier.on_link(member, self.started, self.clock)
         self._links.add(member)
         self._links.send(member, self._status())
+        if self.course.cadence:
+            self._links.send(member, self.course.cadence.told)
         self._reviewed = -1
         if theirs.refuses_fill_in:
             self._exclude(member)
@@ -166,9 +189,10 @@ class Core:
         if (feeds, offer.unfit) != (self._links.feeds, self._unfit):
             self._links.feeds, self._unfit = feeds, offer.unfit
             self._review()
+        self._offer = offer._replace(parcels=[]) if self.course.cadence else self._offer
         self._links.publish(offer.parcels)
         self._links.request(self.clock)
-        self.barrier.open(self._round, self.clock, unclocked)
+        self.barrier.open(self.course.round, self.clock, unclocked)
 
     def supply(self, order: Encode, parcel: Parcel) -> None:
         self._links.supply(order, parcel)
@@ -178,7 +202,7 @@ class Core:
 
     def out_of_steps(self, obstacle: str | None) -> None:
         """The site's own loop has ended instead of taking the last Step. It is given another, or else an Ending."""
-        self.horizon.own, self.horizon.obstacle = self._round, self.horizon.obstacle or obstacle
+        self.horizon.own, self.horizon.obstacle = self.course.round, self.horizon.obstacle or obstacle
         self._order_step()
 
     # The operator, and time
@@ -264,6 +288,8 @@ class Core:
             case Status():
                 peer.status = message
                 self._note_round(member, link, message.round)
+            case Proposal() if self.course.cadence:
+                self.course.cadence.hear(member, message)
             case Ping(number):
                 self._links.send(member, Pong(number))
             case Pong(number) if seconds := link.outbox.gauge.note_pong(number, now):
@@ -323,14 +349,17 @@ class Core:
                 self._links.send(source.member, Taken(sender, sequence))
 
     def _decide(self, outcome: Outcome) -> None:
-        sources, round = self.barrier.sources, self._round
-        trusted = (name for name in outcome.lags if name not in self._unfit and name not in outcome.virtual)
-        self.horizon.hear([sources[name].inbox.until for name in trusted], outcome.next_round)
-        if outcome.leaders:
-            self.horizon.make_up(outcome.next_round - round, outcome.next_round)
-            self._record("adopted", None, catch_up.explain(outcome.next_round - round))
-        # A jump never skips the last round, in which this node meets the others' final frames.
-        self._round = max(round + 1, min(outcome.next_round, self.horizon.last_round))
+        barrier, cadence, offer = self.barrier, self.course.cadence, self._offer
+        trusted = [name for name in outcome.lags if name not in self._unfit and name not in outcome.virtual]
+        if cadence and trusted:
+            members = [self.membership[name] for name in trusted]
+            delay, transfer = (
+                max(each.round_trip or 0.0 for each in members) / 2,
+                max(each.transfer for each in members),
+            )
+            cadence.measure(offer.step_seconds, offer.work_seconds, self.clock - barrier.opened, delay, transfer)
+        claims = {name: barrier.sources[name].inbox.until for name in trusted}
+        self.course.advance(outcome.next_round, claims, barrier.liars, adopts=bool(outcome.leaders))
         self._work.orders.append(Decision(*outcome[:4], self._step()))
 
     def _order_step(self) -> None:
@@ -340,13 +369,9 @@ class Core:
             self._end(Ending("finished", "no round is left"))
 
     def _step(self) -> Step | None:
-        if not self._overtime and self.horizon.in_overtime(self._round):
-            self._overtime = True
-            sequel = "trains on with them"
-            if self.horizon.obstacle:
-                sequel = f"only mixes, and the model may forget its data ({self.horizon.obstacle})"
-            self._record("overtime", None, f"its {self.horizon.own} rounds are over but others go on, so it {sequel}")
-        step = self.horizon.step(self._round, self.speakers.duties)
+        step = self.course.step(self.speakers.duties)
+        if self.course.cadence and self.course.cadence.told.round == self.course.round:
+            self._links.broadcast(self.course.cadence.told)
         if step and self.hello.loop_steps:
             claims = (steps for name, steps in self.admission.loop_steps.items() if name not in self._unfit)
             return step._replace(longest_loop=max(claims, default=0))

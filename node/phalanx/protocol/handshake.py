@@ -39,7 +39,9 @@ def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
     if reason := _model_mismatch(ours, theirs):
         return reason
     if theirs.counts_steps != ours.counts_steps:
-        return "one of the two counts `steps`, and the other `rounds` or its own loop's; give `rounds` to mix with a loop"
+        return (
+            "one of the two counts `steps`, and the other `rounds` or its own loop's; give `rounds` to mix with a loop"
+        )
     if abs(theirs.revision - ours.revision) > 1:
         return f"its revision is {theirs.revision}, and ours is {ours.revision}; they may differ by one"
     if theirs.revision == ours.revision and theirs.membership != ours.membership:

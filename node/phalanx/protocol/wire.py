@@ -5,7 +5,19 @@ from dataclasses import asdict
 from google.protobuf.message import DecodeError
 
 from phalanx.errors import Violation
-from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Proposal, Resync, Status, Taken, Will
+from phalanx.protocol.messages import (
+    ChunkSizes,
+    Control,
+    Frame,
+    Goodbye,
+    Ping,
+    Pong,
+    Proposal,
+    Resync,
+    Status,
+    Taken,
+    Will,
+)
 from phalanx.v1 import peer_pb2 as pb
 
 MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from phalanx.protocol.messages import Frame
+from phalanx.run.config import Choice
 
 ENDLESS = 2**47
 """Stands for a number of rounds that is not yet known."""
@@ -41,6 +42,10 @@ class Offer(NamedTuple):
     """The neighbours that the rule distrusts, or that may have no agent for some other reason."""
     liars: int
     """How many neighbours the rule allows to be lying."""
+    step_seconds: float = 0.0
+    """For each local step."""
+    work_seconds: float = 0.0
+    """For encoding this round's frames and for mixing the last round's."""
 
 
 # To the worker
@@ -58,6 +63,16 @@ class Step(NamedTuple):
     """The lost peers whose agents this node should host."""
     planned: int = ENDLESS
     """From this round on, the learning rate stays as it was in the round before."""
+    local_steps: int | None = None
+    """The steps of this round. None leaves it to the run file or the algorithm."""
+    stretch: float = 1.0
+    """A slower site takes fewer steps, and multiplies its change by this so that its data counts no less."""
+    position: int | None = None
+    """The steps before this round. If given, a task's schedule is asked about each step instead of each round."""
+    codec: str | None = None
+    """None leaves it to the run file."""
+    choice: Choice | None = None
+    """The cadence, if it is new in this round."""
     longest_loop: int = 0
     """The most steps that a trusted member's own loop has said it will take."""
 

@@ -142,7 +142,7 @@ class Training(Section):
     mixing_rounds: int | None = Field(default=None, ge=0)
     """Rounds with no step after the last. Left out: 10 to 100, as the graph needs."""
     evaluate_every: Count | None = None
-    """Rounds between evaluations. Left out: a twentieth of the run."""
+    """Rounds, or with `steps` steps, between evaluations. Left out: a twentieth of the run."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
     """auto, cpu, cuda or cuda:N."""
     compare_alone: bool = False
@@ -340,7 +340,7 @@ class Run(Section):
     @field_validator("privacy")
     @classmethod
     def _spread_over_the_run(cls, privacy: Privacy | None, info: ValidationInfo) -> Privacy | None:
-        return privacy and privacy.over(info.data.get("steps"), info.data.get("rounds", ROUNDS))
+        return privacy and privacy.over(info.data.get("rounds", ROUNDS), info.data.get("steps"))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

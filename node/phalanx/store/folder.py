@@ -59,7 +59,7 @@ class Folder:
         self._record(Event(saved.round, "resumed", None, f"from a checkpoint, at round {saved.round}"))
         return saved
 
-    def offer(self, round: int) -> None:
+    def offer(self, round: int, position: int = 0) -> None:
         """Start writing whatever is due. Never waits for the disk."""
         self.save_memory(round)
         while self._writes:
@@ -71,24 +71,26 @@ class Folder:
             round // every > self._round // every if every else time.monotonic() >= self._next_time
         ):
             self._round = round
-            self._start(self._checkpoints, self._checkpoint(round))
+            self._start(self._checkpoints, self._checkpoint(round, position))
 
     def save_memory(self, round: int) -> None:
         if state := self._trainer.factory.unsaved():
             tensors = {name: each if each.is_cpu else snapshot(each) for name, each in state[0].items()}
             self._start(self._memory, Checkpoint(round, tensors, state[1]))
 
-    def close(self, round: int) -> None:
+    def close(self, round: int, position: int = 0) -> None:
         """Write a last checkpoint and wait for it. Raises OSError."""
         self.save_memory(round)
         self._thread.shutdown()
         for write in self._writes:
             write.result()
-        self._checkpoints.save(self._checkpoint(round))
+        self._checkpoints.save(self._checkpoint(round, position))
 
-    def _checkpoint(self, round: int) -> Checkpoint:
+    def _checkpoint(self, round: int, position: int) -> Checkpoint:
         tensors, values = self._trainer.state()
-        return Checkpoint(round, tensors, values | {"reseeds": self._reseeds})
+        return Checkpoint(
+            round, tensors, values | {"reseeds": self._reseeds} | ({"steps": position} if position else {})
+        )
 
     def _note_damage(self, damage: str) -> None:
         self._record(Event(0, "checkpoint-damaged", None, damage))

@@ -32,11 +32,16 @@ class Result:
     bytes_sent: int | None = None
     budget_spent_at: int | None = None
     """The round from which the privacy budget allowed no step, if it ran out."""
+    steps: int | None = None
+    seconds: float | None = None
+    """From the moment that this process had its links to its last mix."""
+    cadence: list[dict[str, Any]] = field(default_factory=list)
+    """With `steps`: what was chosen, in the form that `training.cadence` takes."""
 
 
 def evaluation_due(run: Run, before: int, after: int) -> bool:
-    """Whether an evaluation falls between these two rounds."""
-    every = run.training.evaluate_every or math.ceil(run.rounds / 20)
+    """Whether an evaluation falls between these two points, in the unit of `Run.length`."""
+    every = run.training.evaluate_every or math.ceil(run.length / 20)
     return after // every > before // every
 
 
@@ -57,7 +62,8 @@ def alone(run: Run, name: str) -> Score | None:
     if not run.training.compare_alone:
         return None
     learner = algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)))
-    for round in range(run.rounds):
+    learner.steps = 1 if run.steps else learner.steps
+    for round in range(run.length):
         learner.step(round)
         learner.model.copy_(learner.half)
     return evaluate(learner)
@@ -80,4 +86,4 @@ def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
 def finished(folder: Path, run: Run) -> bool:
     """Whether `folder` holds the results of all of the run's rounds."""
     path = folder / "result.json"
-    return path.exists() and json.loads(path.read_bytes())["round"] >= run.rounds
+    return path.exists() and (json.loads(path.read_bytes()).get("steps" if run.steps else "round") or 0) >= run.length

@@ -18,6 +18,13 @@ def describe(event: Event) -> str:
     return f"round {event.round}: {subject}{event.kind}: {event.reason}"
 
 
+def duration(seconds: float) -> str:
+    """An estimate, in the unit that a person would use."""
+    if seconds < 100:
+        return f"about {max(1, seconds):.0f} s"
+    return f"about {seconds / 60:.0f} min" if seconds < 6000 else f"about {seconds / 3600:.1f} h"
+
+
 def _open_board(folder: Path) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
@@ -42,7 +49,9 @@ class Journal:
 
     def metrics(self, values: dict[str, Any]) -> None:
         figures = (f"{key} {values[key]:.4g}" for key in ("train_loss", "loss", "accuracy") if values[key] is not None)
-        log.info("round %d: %s", values["round"], ", ".join(figures))
+        place = f"step {values['step']}" if "step" in values else f"round {values['round']}"
+        left = f"; {duration(values['seconds_left'])} left" if values.get("seconds_left") else ""
+        log.info("%s: %s%s", place, ", ".join(figures), left)
         self._append("metrics.jsonl", values)
         if self._board:
             for key in ("train_loss", "loss", "accuracy"):
@@ -72,6 +81,10 @@ class Timing:
     longest: float | None = None
     phases: dict[str, float] = field(default_factory=lambda: {"step": 0.0, "wait": 0.0, "mix": 0.0})
     """Seconds spent in each, in all."""
+    last: dict[str, float] = field(default_factory=lambda: {"mix": 0.0})
+    """The same, the last time."""
+    recent: float = 0.0
+    """The seconds that a round has lately taken."""
     _mark: float = 0.0
     _round: float = 0.0
 
@@ -81,12 +94,15 @@ class Timing:
 
     def lap(self, phase: str, now: float) -> None:
         self.phases[phase] += now - self._mark
+        self.last[phase] = now - self._mark
         self._round, self._mark = self._round + now - self._mark, now
 
     def end_round(self, advanced: int) -> None:
         """The round moved the round number on by `advanced`."""
         seconds, self._round = self._round, 0.0
         self.ran += 1
+        # A round of another order of length means a new cadence, of which the earlier ones say nothing.
+        self.recent = 0.8 * self.recent + 0.2 * seconds if seconds < 2 * self.recent else seconds
         if self.ran > 1:
             self.longest = max(self.longest or 0.0, seconds)
         if self.ran > WARM_UP_ROUNDS:

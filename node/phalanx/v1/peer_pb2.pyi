@@ -35,6 +35,7 @@ class Envelope(_message.Message):
     WILL_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
     ping: _builtins.int
     """Answered at once with a pong of the same number, to measure the link's delay and rate."""
     pong: _builtins.int
@@ -54,6 +55,8 @@ class Envelope(_message.Message):
     def part(self) -> Global___Part: ...
     @_builtins.property
     def taken(self) -> Global___Taken: ...
+    @_builtins.property
+    def proposal(self) -> Global___Proposal: ...
     def __init__(
         self,
         *,
@@ -67,12 +70,13 @@ class Envelope(_message.Message):
         will: _builtins.bytes = ...,
         part: Global___Part | None = ...,
         taken: Global___Taken | None = ...,
+        proposal: Global___Proposal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will", "part", "taken"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will", "part", "taken", "proposal"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -98,6 +102,7 @@ class Hello(_message.Message):
     NAME_TAKEN_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     LOOP_STEPS_FIELD_NUMBER: _builtins.int
+    COUNTS_STEPS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -119,6 +124,8 @@ class Hello(_message.Message):
     """In an answer: another process is linked under the caller's name."""
     loop_steps: _builtins.int
     """Not compared. The steps that the member's own loop plans, or 0."""
+    counts_steps: _builtins.bool
+    """The run file gives `steps`, and `rounds` here holds that number."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The sum of the initial values of each of `tensors`."""
@@ -144,10 +151,11 @@ class Hello(_message.Message):
         name_taken: _builtins.bool = ...,
         tensors: _abc.Iterable[_builtins.str] | None = ...,
         loop_steps: _builtins.int = ...,
+        counts_steps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "loop_steps", b"loop_steps", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts_steps", b"counts_steps", "initial_model", b"initial_model", "layout", b"layout", "loop_steps", b"loop_steps", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,6 +293,46 @@ class Status(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class Proposal(_message.Message):
+    """Where the run file gives `steps`. It comes before the frame of `round`, whenever it says something new."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    WISHED_STEPS_FIELD_NUMBER: _builtins.int
+    BITS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    position: _builtins.int
+    """The steps that are behind the member at the start of that round."""
+    stride: _builtins.int
+    """The steps that each round adds from there on."""
+    wished_steps: _builtins.int
+    """The local steps that it would like, or 0 while it is still measuring."""
+    bits: _builtins.int
+    """The bits for each value that it would like."""
+    step_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        round: _builtins.int = ...,
+        position: _builtins.int = ...,
+        stride: _builtins.int = ...,
+        wished_steps: _builtins.int = ...,
+        bits: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "position", b"position", "round", b"round", "step_seconds", b"step_seconds", "stride", b"stride", "wished_steps", b"wished_steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
 
 @_typing.final
 class Resync(_message.Message):
