@@ -51,7 +51,7 @@ def time_needed(run: Run, learner: Learner, link: forecast.Link) -> str:
     step, graph = median(times) / learner.steps, topology.build(run)
     seconds, choice = forecast.estimate(run, graph, len(learner.model), step, learner.steps, link)
     chosen = f", with {choice.local_steps} steps a round and {choice.codec}" if choice else ""
-    return f"At {link.megabits:g} Mbit/s the run takes {duration(seconds)}{chosen}. A step takes {1000 * step:.3g} ms here."
+    return f"With steps of {1000 * step:.3g} ms and {link.megabits:g} Mbit/s it takes {duration(seconds)}{chosen}."
 
 
 async def links(site: Site, hello: pb.Hello) -> dict[str, tuple[bool, str]]:

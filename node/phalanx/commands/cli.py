@@ -97,10 +97,8 @@ def run(
     elif result.state == "stopped":
         print(f"Stopped at round {result.round}. The same command resumes from there.")
     else:
-        print(
-            f"Finished {f'{result.steps} steps in ' if result.steps else ''}{result.round} rounds. The model is {here.folder / 'model.safetensors'}",
-            flush=True,
-        )
+        length = f"{result.steps} steps in {result.round} rounds" if result.steps else f"{result.round} rounds"
+        print(f"Finished {length}. The model is {here.folder / 'model.safetensors'}", flush=True)
         if stay:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             signal.pause()

@@ -32,7 +32,7 @@ class Course:
         return self.cadence.complete(step) if step and self.cadence else step
 
     def advance(self, wanted: int, claims: Mapping[str, int], liars: int, adopts: bool) -> None:
-        """Go on to round `wanted`. `claims` are the horizons that the trusted neighbours gave in the round just over."""
+        """Go on to round `wanted`. `claims` are the horizons that trusted neighbours gave in the round just over."""
         horizon, round = self.horizon, self.round
         if self.cadence and self.cadence.rounds_left:
             if self.cadence.advance(round, wanted, claims, liars) and self.cadence.choice:
