@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phalanx.protocol import wire
 from phalanx.protocol.core import Core, Setup
-from phalanx.protocol.messages import ChunkSizes, Frame
+from phalanx.protocol.messages import FINE, WHOLE, ChunkSizes, Frame
 from phalanx.protocol.work import Apply, Decision, Encode, Ending, Fork, Offer, Parcel, Step, Work
 from phalanx.run import topology
 from phalanx.run.config import Run
@@ -135,10 +135,11 @@ class Actor:
         self.core.offer(Offer(parcels, frozenset(), self.world.graph.liars(self.name)), now)
 
     def pack(self, sender, sequence, base, version):
-        first, *others = self.world.sizes.change if base else self.world.sizes.full
+        codec = FINE if base else WHOLE
+        first, *others = self.world.sizes.codecs[codec]
         chunks = [VERSIONS.pack(base, version).ljust(first), *map(bytes, others)]
         round, until = self.world.lies.get(self.name, lambda *truth: truth)(self.step.round, self.step.horizon)
-        frame = Frame(sender, round, sequence, sequence - 1 if base else 0, until, chunks)
+        frame = Frame(sender, round, sequence, sequence - 1 if base else 0, until, chunks, codec)
         return Parcel(sender, sequence, not base, wire.pack_frame(frame))
 
     def apply(self, frames):
@@ -168,7 +169,7 @@ class World:
         fill_in = {"method": "prototype" if agents else "drop"}
         self.run = Run.model_validate({"seed": seed, "network": network, "fill_in": fill_in})
         self.graph, self.rng = topology.build(self.run), random.Random(seed)
-        self.sizes = ChunkSizes([size], [size] * 4)
+        self.sizes = ChunkSizes({FINE: [size], WHOLE: [size] * 4})
         self.step_seconds = lambda name, round: step * self.rng.uniform(0.8, 1.2)
         self.latency = lambda one, other: delay
         self.megabits = {}

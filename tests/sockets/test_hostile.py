@@ -38,13 +38,15 @@ WIDE = 50_000
 
 
 def full(round=0, value=0.0, sender="mallory", size=SIZE, sequence=1):
-    chunks = [np.full(length // 4, value, "<f4").tobytes() for length in codec.chunk_sizes(size, full=True)]
-    return wire.pack_frame(Frame(sender, round, sequence, 0, 40, chunks))
+    chunks = [
+        np.full(length // 4, value, "<f4").tobytes() for length in codec.Layout(size, size).chunk_sizes("float32")
+    ]
+    return wire.pack_frame(Frame(sender, round, sequence, 0, 40, chunks, "float32"))
 
 
 def change(sequence, byte=b"\0", round=None):
-    payload = byte * codec.chunk_sizes(SIZE, full=False)[0]
-    return wire.pack_frame(Frame("mallory", round or sequence - 1, sequence, sequence - 1, 40, [payload]))
+    payload = byte * codec.Layout(SIZE, SIZE).chunk_sizes("int8")[0]
+    return wire.pack_frame(Frame("mallory", round or sequence - 1, sequence, sequence - 1, 40, [payload], "int8"))
 
 
 def every_round(make):

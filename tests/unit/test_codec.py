@@ -1,108 +1,186 @@
+import hashlib
 import math
+from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 
 from phalanx.errors import Violation
 from phalanx.protocol import wire
+from phalanx.protocol.lane import Lane
+from phalanx.protocol.messages import Frame
 from phalanx.protocol.work import Encode, Fork, Step
-from phalanx.training import codec
+from phalanx.training.codec import CODECS, Encoder, Layout, Replica
 from phalanx.training.feeds import Feeds
 
-
-class Feed(Feeds):
-    def __init__(self, size, exact):
-        super().__init__(torch.zeros(size), exact)
-
-    def send(self, model, round):
-        return self.encode({("a", None): model}, Step(round, True, 1000))[0]
+FEW_BITS = {"int4": (4, 0.115), "int2": (2, 0.36), "int1": (1, 0.62)}
+"""Each with a little more than the least relative error that a uniform grid leaves on normal values."""
 
 
-def receive(replica, parcel):
-    *_, frame = map(wire.Reader(Feed(len(replica.vector), exact=False).sizes).read, parcel.messages)
-    replica.apply(frame.chunks, full=not frame.base)
+class End(Feeds):
+    """Either end of a link that carries the frames of "a"."""
+
+    def __init__(self, size, initial=0.0):
+        super().__init__(torch.full((size,), initial), size)
+
+    def send(self, model, round, codec="int8"):
+        return self.encode({("a", None): model}, Step(round, True, 1000), codec)[0]
+
+    def receive(self, parcel):
+        *_, frame = map(wire.Reader(self.sizes).read, parcel.messages)
+        self.apply([frame])
+        return self.replicas["a"].vector
+
+
+def length(parcel):
+    return sum(map(len, parcel.messages))
 
 
 @given(st.sampled_from([1, 255, 256, 257, 7850, 65_537, 2**20 + 1]), st.integers(-30, 30), st.integers(0, 99))
 def test_replicas_agree_exactly_and_follow_closely(size, exponent, seed):
-    generator = torch.Generator().manual_seed(seed)
-    encoder, replica, model = codec.Encoder(size, exact=False), codec.Replica(size), torch.zeros(size)
+    generator, layout = torch.Generator().manual_seed(seed), Layout(size, size)
+    encoder, replica, model = Encoder(layout), Replica(layout), torch.zeros(size)
     for _ in range(3):
         model += torch.randn(size, generator=generator) * 2.0**exponent
         change = (model - replica.vector).abs().max()
-        chunks, full = encoder.encode(model)
-        assert list(map(len, chunks)) == codec.chunk_sizes(size, full)
-        replica.apply(chunks, full)
+        chunks, codec = encoder.encode(model, "int8")
+        assert list(map(len, chunks)) == layout.chunk_sizes(codec)
+        replica.apply(chunks, codec, encoder.sequence)
         assert torch.equal(replica.vector, encoder.replica.vector)
         assert (replica.vector - model).abs().max() <= change / 249 + 1e-6 * model.abs().max()
 
 
-def test_error_does_not_accumulate():
-    feed, replica, model = Feed(1000, exact=False), codec.Replica(1000), torch.ones(1000)
+@given(st.sampled_from([1, 256, 700, 7850]), st.integers(-120, 100), st.lists(st.sampled_from(CODECS), max_size=6))
+def test_replicas_agree_exactly_whatever_codecs_follow_each_other(size, exponent, codecs):
+    sender, receiver, model = End(size), End(size), torch.zeros(size)
+    for round, codec in enumerate(codecs):
+        model += torch.randn(size) * 2.0**exponent
+        replica = receiver.receive(sender.send(model, round, codec))
+        assert replica.equal(sender.sent()["a"]) and replica.isfinite().all()
+
+
+@pytest.mark.parametrize("codec", FEW_BITS)
+def test_few_bits_come_near_the_least_error_even_on_heavy_tails(codec):
+    size, (bits, error) = 2**20 + 300, FEW_BITS[codec]
+    sender, model = End(size), torch.randn(size) * torch.randn(size).exp()
+    parcel = sender.send(model, 0, codec)
+    assert End(size).receive(parcel).dist(model) < error * model.norm()
+    assert length(parcel) < size * (bits + 0.07) / 8
+
+
+@pytest.mark.parametrize("codec", FEW_BITS)
+def test_a_replica_is_what_the_wire_contract_gives_in_whole_numbers(codec):
+    """Whatever precision products run at, so that no processor or device can get another result."""
+    bits, start = FEW_BITS[codec][0], torch.randn(2560)
+    encoder = Encoder(Layout(2560, 2560), start=start)
+    with torch.autocast("cpu"):
+        [chunk], _ = encoder.encode(torch.randn(2560), codec)
+    packed = np.frombuffer(chunk[:-20], np.uint8).reshape(10, -1).astype(np.int64)
+    codes = np.hstack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)])
+    scales = (np.frombuffer(chunk[-20:], "<u2").astype(np.uint32) << 16).view(np.float32)
+    flips = np.unpackbits(np.frombuffer(hashlib.sha256(bytes([1, *[0] * 7])).digest(), np.uint8)).astype(np.int64)
+    change = (2 * codes - 2**bits + 1) @ hadamard(256) * (1 - 2 * flips) * scales[:, None].astype(np.float64)
+    assert (change == change.astype(np.float32)).all()
+    assert encoder.replica.vector.equal(start + torch.from_numpy(change).float().flatten())
+
+
+def test_large_buffers_do_not_blur_the_parameters_of_other_blocks_and_keep_eight_bits():
+    model = torch.cat([torch.randn(512), 1e4 * torch.rand(300)])
+    encoder = Encoder(Layout(812, 512), start=torch.zeros(812))
+    encoder.encode(model, "int1")
+    error = (encoder.replica.vector - model).abs()
+    assert error[:512].max() < 5 and error[512:].max() < 1e4 / 249
+
+
+@pytest.mark.parametrize(("codec", "bound"), [("int8", 3e-5), ("int1", 4e-3)])
+def test_error_does_not_accumulate(codec, bound):
+    sender, receiver, model = End(1000), End(1000), torch.ones(1000)
     for round in range(1000):
         model += 1e-3 * torch.randn(1000)
-        receive(replica, feed.send(model, round))
-    assert (replica.vector - model).abs().max() < 3e-5
+        replica = receiver.receive(sender.send(model, round, codec))
+    assert (replica - model).abs().max() < bound
 
 
-def test_changes_take_about_a_quarter_of_the_bytes():
-    feed = Feed(7850, exact=False)
-    feed.send(torch.zeros(7850), 0)
-    assert sum(map(len, feed.send(torch.randn(7850), 1).messages)) < 0.26 * 4 * 7850
+def test_a_fresh_run_starts_with_a_change_and_a_resumed_one_with_a_whole_frame():
+    model = 3 + torch.randn(7850)
+    fresh, resumed = (End(7850, initial=3.0).send(model, round) for round in (0, 5))
+    assert length(fresh) < 0.26 * 4 * 7850 and End(7850, initial=3.0).receive(fresh).dist(model, math.inf) < 0.03
+    assert End(7850).receive(resumed).equal(model)
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_only_a_member_with_the_same_initial_bits_gets_a_change_from_them(same):
+    lane = Lane("b", "a", 4, count(), same_initial=same)
+    lane.publish(End(300).send(torch.ones(300), 0))
+    assert (len(lane.queue), lane.request(0.0)) == ((1, None) if same else (0, Encode("b", "a", True, 0)))
 
 
 def test_float32_is_exact():
-    feed, replica = Feed(300, exact=True), codec.Replica(300)
+    sender, receiver = End(300), End(300)
     for round in range(3):
-        receive(replica, feed.send(model := torch.randn(300), round))
-        assert torch.equal(replica.vector, model)
+        assert receiver.receive(sender.send(model := torch.randn(300), round, "float32")).equal(model)
 
 
+@pytest.mark.parametrize("codec", ["int8", "int2"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_one_non_finite_model_does_not_spoil_later_ones(poison):
-    feed, replica = Feed(300, exact=False), codec.Replica(300)
-    for round, model in enumerate([torch.zeros(300), torch.full((300,), poison), torch.ones(300)]):
-        receive(replica, feed.send(model, round))
-    assert torch.equal(replica.vector, torch.ones(300))
+def test_one_non_finite_model_does_not_spoil_later_ones(poison, codec):
+    sender, receiver = End(512), End(512)
+    for round, model in enumerate([torch.zeros(512), torch.full((512,), poison), torch.ones(512)]):
+        replica = receiver.receive(sender.send(model, round, codec))
+    assert replica.equal(torch.ones(512))
 
 
-def test_a_new_link_joins_the_shared_frames_from_one_whole_frame():
-    feed, steady, new = Feed(300, exact=False), codec.Replica(300), codec.Replica(300)
+@pytest.mark.parametrize("codec", ["int8", "int2"])
+def test_a_new_link_joins_the_shared_frames_from_one_whole_frame(codec):
+    sender, steady, new = End(300), End(300), End(300, initial=1.0)
     for round in range(5):
-        receive(steady, feed.send(torch.randn(300), round))
-    receive(new, feed.encode_for(Encode("b", "a", whole=True, ticket=0)))
-    frame = feed.send(torch.randn(300), 5)
-    for replica in (steady, new):
-        receive(replica, frame)
-    assert torch.equal(new.vector, steady.vector)
+        steady.receive(sender.send(torch.randn(300), round, codec))
+    new.receive(sender.encode_for(Encode("b", "a", whole=True, ticket=0)))
+    parcel = sender.send(torch.randn(300), 5, codec)
+    assert new.receive(parcel).equal(steady.receive(parcel))
 
 
 def test_a_link_that_lags_catches_up_from_one_change():
-    feed, lagging, model = Feed(3000, exact=False), codec.Replica(3000), torch.zeros(3000)
-    receive(lagging, feed.send(model, 0))
-    feed.fork(Fork("b", "a"))
+    sender, lagging, model = End(3000), End(3000), torch.zeros(3000)
+    lagging.receive(sender.send(model, 0))
+    sender.fork(Fork("b", "a"))
     for round in range(1, 200):
-        shared = feed.send(model.add_(torch.randn(3000)), round)
+        shared = sender.send(model.add_(torch.randn(3000)), round)
         if round % 50 == 49:
-            receive(lagging, own := feed.encode_for(Encode("b", "a", whole=False, ticket=0)))
-            assert len(own.messages[0]) <= len(shared.messages[0]) and (lagging.vector - model).abs().max() < 0.2
+            replica = lagging.receive(own := sender.encode_for(Encode("b", "a", whole=False, ticket=0)))
+            assert length(own) <= length(shared) and (replica - model).abs().max() < 0.2
 
 
 def test_the_largest_chunks_fit_in_a_message():
-    feed, model = Feed(2**21, exact=False), torch.ones(2**21)
-    assert all(
-        len(each) < wire.MAX_MESSAGE_BYTES - 1000 for round in (0, 1) for each in feed.send(model, round).messages
-    )
+    parcels = [End(2**21).send(torch.ones(2**21), 0, codec) for codec in ("int8", "float32")]
+    room = wire.MAX_MESSAGE_BYTES - wire.MAX_MOMENT_BYTES - 1000
+    assert all(len(each) < room for parcel in parcels for each in parcel.messages)
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (Frame("a", 0, 1, 0, 9, [bytes(66)], "int3"), "unknown codec"),
+        (Frame("a", 0, 1, 0, 9, [bytes(66)], "int1"), "66 bytes, not 34"),
+        (Frame("a", 0, 2, 1, 9, [bytes(1024)], "float32"), "cannot build on"),
+        (Frame("a", 0, 1, 0, 9, [bytes(66)], "int2", bytes(5)), "second moment had 5 bytes"),
+    ],
+)
+def test_a_frame_must_fit_the_codec_that_it_names(frame, cause):
+    with pytest.raises(Violation, match=cause):
+        wire.Reader(End(256).sizes).read(*wire.pack_frame(frame))
 
 
 @given(st.data())
 def test_a_damaged_message_is_a_violation_or_a_frame_of_the_right_size(data):
-    message = bytearray(Feed(4, exact=True).send(torch.ones(4), 1).messages[0])
+    message = bytearray(End(4).send(torch.ones(4), 1).messages[0])
     message[data.draw(st.integers(0, len(message) - 1))] = data.draw(st.integers(0, 255))
     try:
-        read = wire.Reader(Feed(4, exact=True).sizes).read(bytes(message[: data.draw(st.sampled_from([None, 5, -1]))]))
+        read = wire.Reader(End(4).sizes).read(bytes(message[: data.draw(st.sampled_from([None, 5, -1]))]))
     except Violation:
         return
     assert not hasattr(read, "chunks") or list(map(len, read.chunks)) == [16]

@@ -88,8 +88,8 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
     record.add_metrics(name, values)
     if isinstance(node.learner, Private):
         ledger = Ledger(node.learner, None)
-        for _ in range(node.learner.position // node.learner.steps):
-            ledger.spend()
+        for _ in range(node.learner.position):
+            ledger.spend(1)
         epsilon = ledger.close()
     alone = results.alone(run, name)
     return Result(

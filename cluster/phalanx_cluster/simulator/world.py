@@ -9,10 +9,11 @@ from torch import Tensor
 
 from phalanx.protocol import catch_up, hosts
 from phalanx.protocol.horizon import Horizon
+from phalanx.protocol.messages import WHOLE
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run import topology
 from phalanx.run.config import FillIn, Run
-from phalanx.training.codec import Encoder
+from phalanx.training.codec import Encoder, Layout
 from phalanx.training.same_start import SameStart
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx_cluster import attacks
@@ -37,13 +38,22 @@ class Seat:
     """The neighbours that it has reported as suspected or lost."""
 
     def step(self, step: Step) -> None:
-        self.sent, self.round, self.mixed = self.trainer.step(step), self.mixed + 1, step.round
-        if self.trainer.run.network.codec != "float32":
-            for sender, half in self.sent.items():
-                if sender not in self.encoders:
-                    self.encoders[sender] = Encoder(len(half), exact=False, device=half.device)
-                self.encoders[sender].encode(half)
-            self.sent = {sender: self.encoders[sender].replica.vector for sender in self.sent}
+        learner, codec = self.trainer.learner, self.trainer.codec(step)
+        start = None if step.round else learner.model.clone()
+        halves, self.round, self.mixed = self.trainer.step(step), self.mixed + 1, step.round
+        layout, self.sent = Layout(len(learner.model), learner.flat.size), {}
+        self.encoders = {
+            sender: self.encoders.get(sender) or Encoder(layout, learner.model.device, start) for sender in halves
+        }
+        for sender, half in halves.items():
+            self.sent[sender] = self.encoders[sender].replica.vector
+            if codec == WHOLE:
+                self.encoders[sender].skip_to(half)
+            else:
+                self.encoders[sender].encode(half, codec)
+
+    def mix(self, step: Step, decision: Decision, halves: dict[str, Tensor]) -> None:
+        self.trainer.mix(step, decision, halves, self.sent)
 
 
 class World:
@@ -131,7 +141,7 @@ class World:
         ahead = [peer for peer in live if self.seats[peer].mixed > seat.mixed + 1 or peer in self._liars]
         if catch_up.target([step.round] * len(ahead), len(live), seat.trainer.liars, starting=True, was_away=True):
             halves = self._halves(name, {peer: peer for peer in ahead}, torch.zeros_like(self._initial))
-            seat.trainer.mix(step, Decision([], {}, {}, ahead, step), halves)
+            seat.mix(step, Decision([], {}, {}, ahead, step), halves)
             self.horizon.make_up(seat.away, round)
             self._note(name, Event(round, "adopted", None, catch_up.explain(seat.away)))
         seat.away, seat.mixed = 0, step.round - 1
@@ -145,7 +155,7 @@ class World:
             for peer, member in speakers.items()
         }
         following = step if step.round < self.horizon.last_round else None
-        self.seats[name].trainer.mix(step, Decision([], lags, virtual, [], following), halves)
+        self.seats[name].mix(step, Decision([], lags, virtual, [], following), halves)
 
     def _speakers(self, name: str, round: int) -> dict[str, str]:
         """For each sender that the node or its agents hear in this round, the member that speaks for it."""

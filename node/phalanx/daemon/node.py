@@ -104,7 +104,7 @@ class Node:
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner, self.rounds or 0)
         self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(learner.model, exact=run.network.codec == "float32")
+        self.feeds = Feeds(learner.model, learner.flat.size)
         self._folder = Folder(folder, self.trainer, self.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:
@@ -161,23 +161,24 @@ class Node:
         assert step
         if self._folder and step.round < step.horizon:
             self._folder.offer(step.round)
-        if self._ledger and step.trains and not self._ledger.spend():
+        if self._ledger and step.trains and not self._ledger.spend(step.local_steps):
             step = step._replace(trains=False)
             self._note_budget_spent(step.round)
         if step.duties and self.config.network.wait == "all":
             self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
-        offer = Offer(self.feeds.encode(halves, step), self.trainer.factory.unfit(), self.trainer.liars)
+        parcels = self.feeds.encode(halves, step, self.trainer.codec(step))
+        offer = Offer(parcels, self.trainer.factory.unfit(), self.trainer.liars)
         self._loop.call_soon_threadsafe(self._send, step.round, offer, self._progress())
-        del offer  # Its frames are as large as the model.
+        del offer, parcels  # Its frames are as large as the model.
         self.timing.lap("step", time.perf_counter())
         if (decision := self._await_order()) is None:
             return False
         self.timing.lap("wait", time.perf_counter())
         hooks.phase(step.round, "wait")
         self.feeds.apply(decision.frames)
-        self.trainer.mix(step, decision, self.feeds.halves(decision.lags))
+        self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent())
         hooks.phase(step.round, "mix")
         self._follow(decision.next or Ending("finished", "the last round is over"))
         self.timing.lap("mix", time.perf_counter())

@@ -42,7 +42,6 @@ class Memory:
         self.seen = 0
         self.length = sum(window < room for window in WINDOW_OF_ROUND) if self.peers else 0
         self._learner, self._latest = learner, latest
-        self._undoable = isinstance(learner, Dsgd) and learner.steps == 1
         self._momenta: dict[str, tuple[int, Tensor]] = {}
 
     @property
@@ -53,26 +52,39 @@ class Memory:
     def filling(self) -> bool:
         return not self._latest and self.seen < self.length
 
-    def record(self, round: int, halves: Mapping[str, Tensor]) -> None:
-        """Call it after the node's own step and before its mix, with half-steps of that very round."""
+    @property
+    def _undoable(self) -> bool:
+        return isinstance(self._learner, Dsgd) and self._learner.steps * self._learner.stretch == 1
+
+    @property
+    def _rate(self) -> float:
+        """How far a round moves the model for each unit of gradient."""
+        return self._learner.lr * self._learner.steps * self._learner.stretch
+
+    def record(self, round: int, halves: Mapping[str, Tensor], unsent: Tensor | None = None) -> None:
+        """Call it after the node's own step and before its mix, with half-steps of that very round.
+
+        `unsent` is the part of the node's model that its neighbours' models do not have.
+        """
         learner = self._learner
+        start = learner.x if unsent is None else learner.x - unsent
         halves = {name: half[: len(learner.x)] for name, half in halves.items() if name in self.peers}
         if not halves or not learner.lr:
             return
         if self._latest:
             self.windows = [window for window in self.windows if not window.gradients.keys() & halves.keys()]
             for name, half in halves.items():
-                step = (learner.x - half) / (learner.lr * learner.steps)
-                self.windows.append(Window(round, learner.x.clone(), 1, {name: step}, {name: 1}))
+                step = (start - half) / self._rate
+                self.windows.append(Window(round, start.clone(), 1, {name: step}, {name: 1}))
             return
         if WINDOW_OF_ROUND[self.seen] == len(self.windows):
-            own = None if self._undoable else float(learner.x.dist(learner.h)) / (learner.lr * learner.steps)
+            own = None if self._undoable else float(learner.x.dist(learner.h)) / self._rate
             self.windows.append(Window(round, torch.zeros_like(learner.x), own_length=own))
         window, self.seen = self.windows[-1], self.seen + 1
         window.rounds += 1
-        window.model.lerp_(learner.x, 1 / window.rounds)
+        window.model.lerp_(start, 1 / window.rounds)
         for name, half in halves.items():
-            gradient = self._gradient(name, round, half)
+            gradient = self._gradient(name, round, start, half)
             count = window.counts[name] = window.counts.get(name, 0) + 1
             window.gradients[name] = window.gradients[name].lerp_(gradient, 1 / count) if count > 1 else gradient
         if not self.recording:
@@ -87,10 +99,10 @@ class Memory:
         for window in self.about(peer):
             del window.gradients[peer], window.counts[peer]
 
-    def _gradient(self, name: str, round: int, half: Tensor) -> Tensor:
+    def _gradient(self, name: str, round: int, start: Tensor, half: Tensor) -> Tensor:
         """Undo the neighbour's step, taking this node's model for the one that it started from."""
         learner, beta = self._learner, self._learner.training.momentum
-        gradient = (learner.x - half).div_(learner.lr * learner.steps)
+        gradient = (start - half).div_(self._rate)
         if self._undoable:
             when, previous = self._momenta.pop(name, (None, None))
             if self.seen < self.length:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Learner(ABC):
     default_steps = 1
     synchronous = True
     """Whether a round waits for every neighbour."""
+    outer_momentum = False
+    """Whether several local steps get momentum across rounds, unless the run file says otherwise."""
     own_loop = False
     """Whether the user's code takes the steps."""
     planned_steps = 0
@@ -48,7 +50,11 @@ class Learner(ABC):
         """Where the data alone moved the model from. The rule takes its scale from `before − h`."""
         self.momentum = torch.zeros_like(self.x)
         self.momenta = self.flat.split(self.momentum)
-        self.steps = training.local_steps or self.default_steps
+        self.usual_steps = training.local_steps or self.default_steps
+        self.steps, self.stretch = self.usual_steps, 1.0
+        """This round's local steps, and the factor on the change that they make."""
+        self._moment, self._each_step = 0, False
+        """What the schedule is asked about first in this round, and whether it is asked again for each step."""
         self.lr = training.lr
         self.loss = math.nan
         self.moving: set[str] = set()
@@ -76,13 +82,24 @@ class Learner(ABC):
         """Write `x`, from `h` and the trainable part of the neighbours' half-steps."""
         return rule.mix(self.h, neighbours, self.before, self.x, self.loss_at if self.batch else None)
 
-    def step(self, round: int = 0) -> bool:
-        """Write `half`. Returns False, with `half` equal to `model`, if the step would not have been finite."""
+    def pace(self, steps: int | None, stretch: float = 1.0) -> None:
+        """Set the local steps of the rounds to come, and the factor on their change. None gives the usual number."""
+        self.steps, self.stretch = steps or self.usual_steps, stretch
+
+    def step(self, round: int = 0, position: int | None = None) -> bool:
+        """Write `half`. Returns False, with `half` equal to `model`, if the step would not have been finite.
+
+        The schedule is asked about `round`, or about each local step if the steps before them are given as `position`.
+        """
         self.flat.refresh()
-        self.lr = self.training.lr * (self.task.schedule(round) if self.task.schedule else 1.0)
+        self._moment, self._each_step = round if position is None else position, position is not None
+        self._schedule(self._moment)
         local = [each.detach().clone() for each in self.local.moving()] if self.task.local else []
         self.descend()
         self._undo_idle(self.h)
+        if self.stretch != 1:
+            for vector in (self.h,) if self.before is self.x else (self.h, self.before):
+                torch.lerp(self.x, vector, self.stretch, out=vector)
         self.flat.collect_buffers(self.half)
         sound = math.isfinite(self.loss) and math.isfinite(self.half.sum())
         if sound and (not local or all(each.isfinite().all() for each in self.local.moving())):
@@ -92,6 +109,16 @@ class Learner(ABC):
         self.forget_momentum()
         self.rest()
         return False
+
+    def local_steps(self) -> Iterator[int]:
+        """Count this round's steps, with `lr` set for each. A stretched step stands for several of the schedule's."""
+        for index in range(self.steps):
+            if index and self._each_step:
+                self._schedule(self._moment + int(index * self.stretch))
+            yield index
+
+    def _schedule(self, moment: int) -> None:
+        self.lr = self.training.lr * (self.task.schedule(moment) if self.task.schedule else 1.0)
 
     def rest(self) -> None:
         """Take no step."""

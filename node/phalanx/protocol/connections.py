@@ -17,6 +17,8 @@ CONTROL_PER_SECOND = 200
 @dataclass
 class Connection:
     reader: wire.Reader
+    same_initial: bool
+    """Whether the member's initial model is this node's, bit for bit."""
     outbox: Outbox = field(default_factory=Outbox)
     round: int = -1
     """The latest round that the member has said it is in."""
@@ -38,9 +40,9 @@ class Connections:
         """The senders that live here, each with the one member that it addresses, if it is not for all."""
         self._sizes, self._work, self._tickets = sizes, work, count()
 
-    def add(self, member: str) -> None:
+    def add(self, member: str, same_initial: bool) -> None:
         self.remove(member)
-        self.open[member] = Connection(wire.Reader(self._sizes))
+        self.open[member] = Connection(wire.Reader(self._sizes), same_initial)
 
     def remove(self, member: str) -> None:
         if (old := self.open.pop(member, None)) and any(each.mode is Mode.FORKED for each in old.outbox.lanes.values()):
@@ -61,7 +63,8 @@ class Connections:
         for member, connection in self.open.items():
             lanes = connection.outbox.lanes
             connection.outbox.lanes = {
-                sender: lanes.get(sender) or Lane(member, sender, self._sizes.window, self._tickets)
+                sender: lanes.get(sender)
+                or Lane(member, sender, self._sizes.window, self._tickets, connection.same_initial)
                 for sender, members in audiences
                 if member in members
             }

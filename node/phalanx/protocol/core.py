@@ -109,7 +109,7 @@ class Core:
         peer = self.membership[member]
         peer.status, peer.round_trip, peer.transfer = Status(), None, 0.0
         self.barrier.on_link(member, self.started, self.clock)
-        self._links.add(member)
+        self._links.add(member, theirs.initial_digest == self.hello.initial_digest)
         self._links.send(member, self._status())
         self._reviewed = -1
         if theirs.refuses_fill_in:

@@ -23,19 +23,21 @@ class Mode(Enum):
 class Lane:
     """At most `window` frames are unacknowledged, so a link that lags skips rounds and never gets more bytes."""
 
-    def __init__(self, member: str, sender: str, window: int, tickets: Iterator[int]) -> None:
+    def __init__(self, member: str, sender: str, window: int, tickets: Iterator[int], same_initial: bool) -> None:
+        """`same_initial` says whether the two ends' initial models agree bit for bit."""
         self.mode = Mode.NEW
         self.queue: deque[Parcel] = deque()
         self.resync_wanted = False
         self._member, self._sender, self._window, self._tickets = member, sender, window, tickets
         self._in_flight: deque[int] = deque()
-        self._behind = True
+        self._behind, self._same_initial = True, same_initial
         self._ticket: int | None = None
         self._resynced = -math.inf
 
     def publish(self, parcel: Parcel) -> Fork | None:
         """The sender has a new shared frame."""
-        if self.mode is Mode.FORKED or (self.mode is Mode.NEW and (self._ticket is not None or not parcel.full)):
+        full = parcel.full and (self._same_initial or not parcel.from_initial)
+        if self.mode is Mode.FORKED or (self.mode is Mode.NEW and (self._ticket is not None or not full)):
             self._behind = True
             return None
         self._enqueue(parcel)

@@ -4,9 +4,17 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+WHOLE = "float32"
+"""The codec of a frame that holds the whole replica."""
+FINE = "int8"
+"""The codec of the most exact changes."""
+
 
 class Frame(NamedTuple):
-    """One sender's half-step of one round: the whole replica if `base` is 0, else the change since `base`."""
+    """One sender's half-step of one round: the change since `base`.
+
+    A frame is full if `base` is 0. It then holds the whole replica, or else the change from the initial model.
+    """
 
     sender: str
     round: int
@@ -14,18 +22,25 @@ class Frame(NamedTuple):
     base: int
     until: int
     chunks: list[bytes]
+    codec: str
+    moments: bytes = b""
+    """In some rounds, a summary of the second moment that the sender's optimiser keeps."""
 
 
 class ChunkSizes(NamedTuple):
-    """The length in bytes of each chunk of the two kinds of frame."""
+    """Lengths in bytes: of each chunk of a frame, by codec, and of a frame's `moments` if it has any."""
 
-    change: list[int]
-    full: list[int]
+    codecs: dict[str, list[int]]
+    moments: int = 0
+
+    @property
+    def full(self) -> list[int]:
+        return self.codecs[WHOLE]
 
     @property
     def window(self) -> int:
         """How many frames may be on their way, or waiting to be used. Small ones are acknowledged less often."""
-        return max(4, min(32, (256 << 10) // sum(self.change)))
+        return max(4, min(32, (256 << 10) // sum(self.codecs[FINE])))
 
 
 @dataclass(frozen=True)

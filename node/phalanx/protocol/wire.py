@@ -5,11 +5,24 @@ from dataclasses import asdict
 from google.protobuf.message import DecodeError
 
 from phalanx.errors import Violation
-from phalanx.protocol.messages import ChunkSizes, Control, Frame, Goodbye, Ping, Pong, Resync, Status, Taken, Will
+from phalanx.protocol.messages import (
+    WHOLE,
+    ChunkSizes,
+    Control,
+    Frame,
+    Goodbye,
+    Ping,
+    Pong,
+    Resync,
+    Status,
+    Taken,
+    Will,
+)
+from phalanx.run.limits import MAX_MOMENT_BYTES
 from phalanx.v1 import peer_pb2 as pb
 
-MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10)
-"""Room for the largest chunk and its header."""
+MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10) + MAX_MOMENT_BYTES
+"""Room for the largest chunk, its header and a second moment."""
 
 
 def pack_frame(frame: Frame) -> list[bytes]:
@@ -18,7 +31,9 @@ def pack_frame(frame: Frame) -> list[bytes]:
         envelope = pb.Envelope()
         chunk = envelope.chunk  # Filled in place: the constructor would copy the payload twice.
         chunk.sender, chunk.round, chunk.sequence, chunk.base, chunk.until = frame[:5]
-        chunk.index, chunk.payload = index, payload
+        chunk.index, chunk.payload, chunk.codec = index, payload, frame.codec
+        if frame.moments and not index:
+            chunk.moments = frame.moments
         messages.append(envelope.SerializeToString())
     return messages
 
@@ -105,14 +120,18 @@ class Reader:
 
     def _add(self, chunk: pb.Chunk) -> Frame | None:
         header = (chunk.sender, chunk.round, chunk.sequence, chunk.base, chunk.until)
-        frame = self._frame or Frame(*header, [])
-        if frame[:5] != header:
+        frame = self._frame or Frame(*header, [], chunk.codec, chunk.moments)
+        if frame[:5] != header or frame.codec != chunk.codec:
             raise Violation(f"frame {frame.sequence} was cut short")
         if chunk.index != len(frame.chunks):
             raise Violation(f"a chunk of frame {chunk.sequence} came out of order")
-        if frame.sequence == 0 or frame.base not in (0, frame.sequence - 1):
+        if frame.sequence == 0 or frame.base not in (0, 0 if frame.codec == WHOLE else frame.sequence - 1):
             raise Violation(f"frame {frame.sequence} cannot build on {frame.base}")
-        sizes, payload = self._sizes.change if frame.base else self._sizes.full, chunk.payload
+        if (sizes := self._sizes.codecs.get(frame.codec)) is None:
+            raise Violation(f"frame {frame.sequence} has the unknown codec {frame.codec[:16]!r}")
+        if len(frame.moments) not in (0, self._sizes.moments):
+            raise Violation(f"a second moment had {len(frame.moments)} bytes, not {self._sizes.moments}")
+        payload = chunk.payload
         if len(payload) != sizes[chunk.index]:
             raise Violation(f"a chunk had {len(payload)} bytes, not {sizes[chunk.index]}")
         frame.chunks.append(payload)

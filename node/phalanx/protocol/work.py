@@ -31,6 +31,8 @@ class Parcel(NamedTuple):
     messages: list[bytes]
     only: str | None = None
     """The one member that gets it, for attacks that tell each link something else."""
+    from_initial: bool = False
+    """Whether it is a change from the initial model, and so is full only for a member with the very same bits."""
 
 
 class Offer(NamedTuple):
@@ -58,6 +60,14 @@ class Step(NamedTuple):
     """The lost peers whose agents this node should host."""
     planned: int = ENDLESS
     """From this round on, the learning rate stays as it was in the round before."""
+    local_steps: int | None = None
+    """The steps of this round. None leaves it to the run file or the algorithm."""
+    stretch: float = 1.0
+    """A slower site takes fewer steps, and multiplies its change by this so that its data counts no less."""
+    position: int | None = None
+    """The steps before this round. If given, a task's schedule is asked about each step instead of each round."""
+    codec: str | None = None
+    """None leaves it to the run file."""
     longest_loop: int = 0
     """The most steps that a trusted member's own loop has said it will take."""
 

@@ -96,8 +96,8 @@ class Network(Section):
     """erdos-renyi: the chance of each edge."""
     degree: Count = 4
     """regular: the neighbours of each node."""
-    codec: Literal["int8", "float32"] = "int8"
-    """int8 sends quantised changes, and float32 the exact model."""
+    codec: Literal["int8", "int4", "int2", "int1", "float32"] = "int8"
+    """The bits for each value of a quantised change. float32 sends the exact model."""
     wait: Literal["all", "adaptive"] = "all"
     """all waits for every live member. adaptive keeps the pace instead, at a cost in accuracy."""
     round_timeout: Seconds | None = None
@@ -125,10 +125,12 @@ class Training(Section):
     """Rows per step. A DataLoader keeps its own. Left out under `privacy.epsilon`, it is chosen for the budget."""
     local_steps: Count | None = None
     """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others."""
+    outer_momentum: float | None = Field(default=None, ge=0, lt=1)
+    """Momentum across rounds; 0 for none. Left out: up to 0.8, as the local steps and the algorithm allow."""
     coupling: float = Field(default=1.0, gt=0)
     """djam and fsr: the weight of the penalty."""
     mixing_rounds: int | None = Field(default=None, ge=0)
-    """Rounds with no step after the last. Left out: 10 to 100, as the graph needs."""
+    """Rounds with no step after the last. Left out: 2 on a complete graph, and 10 to 100 on others."""
     evaluate_every: Count | None = None
     """Rounds between evaluations. Left out: a twentieth of the run."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
@@ -166,15 +168,16 @@ class Privacy(Section):
     """The δ that goes with ε."""
 
     _rounds: int = ROUNDS
+    _steps: int | None = None
 
-    @property
-    def rounds(self) -> int:
-        """The rounds of the run, over which the budget is spread."""
-        return self._rounds
+    def steps(self, per_round: int) -> int:
+        """The steps of the run, over which the budget is spread."""
+        return self._steps or self._rounds * per_round
 
-    def over(self, rounds: int) -> Self:
+    def over(self, rounds: int, steps: int | None = None) -> Self:
+        """For a run of so many rounds or, where rounds differ in length, of so many `steps`."""
         privacy = self.model_copy()
-        privacy._rounds = rounds
+        privacy._rounds, privacy._steps = rounds, steps
         return privacy
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Numbers of rounds on which the protocol, the rule and fill-in must agree."""
+"""Numbers on which the protocol, the rule and fill-in must agree."""
 
 OPENING_ROUNDS = 8
 """Fill-in reads each neighbour's frames of these first rounds, so every algorithm waits for them.
@@ -7,3 +7,5 @@ Later rounds say little: the models have drifted apart, and the gradients are sm
 """
 MAX_AGE = 30
 """A frame is mixed for at most this many rounds after the one that first used it."""
+MAX_MOMENT_BYTES = 1 << 18
+"""The most that a frame spends on an optimiser's second moment."""

@@ -49,13 +49,28 @@ class Topology:
         ours, theirs = ({name, *self.neighbours[name]} for name in (node, neighbour))
         return len(ours ^ theirs) / len(ours | theirs)
 
+    @cached_property
+    def complete(self) -> bool:
+        return all(len(each) == len(self.neighbours) - 1 for each in self.neighbours.values())
+
+    @cached_property
+    def spectrum(self) -> list[float]:
+        """The factors by which one round of plain gossip multiplies each kind of disagreement, in rising order."""
+        if self.complete:
+            return [0.0]
+        adjacency = nx.to_numpy_array(nx.from_dict_of_lists(self.neighbours))
+        mixing = np.eye(len(adjacency)) - self.weight * (np.diag(adjacency.sum(axis=1)) - adjacency)
+        return [float(each) for each in np.linalg.eigvalsh(mixing - 1 / len(adjacency))]
+
     def mixing_rounds(self) -> int:
-        """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100."""
-        graph = nx.from_dict_of_lists(self.neighbours)
-        adjacency = nx.to_numpy_array(graph)
-        mixing = np.eye(len(graph)) - self.weight * (np.diag(adjacency.sum(axis=1)) - adjacency)
-        slowest = float(np.abs(np.linalg.eigvalsh(mixing - 1 / len(graph))).max())
-        return min(100, max(10, math.ceil(math.log(0.01) / math.log(max(slowest, 0.01)) - 1e-6)))
+        """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100.
+
+        A complete graph needs one, and a second for what the rule has clipped in the first.
+        """
+        if self.complete:
+            return 2
+        slowest = max(0.01, *map(abs, self.spectrum))
+        return min(100, max(10, math.ceil(math.log(0.01) / math.log(slowest) - 1e-6)))
 
     def budget(self, node: str) -> float:
         """δ: how much of the weight around `node` may belong to liars."""

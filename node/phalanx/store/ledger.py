@@ -48,12 +48,13 @@ class Ledger:
         earlier = [f"privacy: earlier starts have already spent ε = {self._epsilon(0):.3g}"] if self._earlier else []
         return self._learner.statement() + earlier
 
-    def spend(self) -> bool:
-        """Call it before each round's step. False if the budget does not allow one.
+    def spend(self, steps: int | None = None) -> bool:
+        """Call it before each round's step, with `Step.local_steps`. False if the budget does not allow one.
 
         Raises OSError rather than let a step go unrecorded.
         """
         learner = self._learner
+        learner.pace(steps)
         if learner.exhausted:
             return False
         self._steps += learner.steps

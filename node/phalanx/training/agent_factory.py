@@ -73,7 +73,7 @@ class AgentFactory:
         return sorted(self._excluded.union(filter(None, self._node.unsound)))
 
     def remember(self, round: int, halves: Mapping[str, Tensor]) -> None:
-        self.memory.record(round, halves)
+        self.memory.record(round, halves, self._node.unsent)
         self._changed |= not self.memory.recording
 
     def will(self) -> bytes | None:

@@ -1,116 +1,139 @@
 """The change codec. Both ends keep a replica and add the same quantised change, so error never accumulates.
 
-A scale has 8 significant bits and a value 7, so their product is exact in float32. Replicas therefore
-stay identical bit for bit, whether or not a processor fuses the multiplication with the addition.
+All arithmetic on the way into a replica is exact but for that one addition, so replicas stay identical bit for bit.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-BLOCK = 256
-"""Values that share a scale."""
+from phalanx.protocol.messages import FINE, WHOLE
+from phalanx.training.quantisers import QUANTISERS
+from phalanx.training.quantisers.quantiser import BLOCK, Quantiser
+
+CODECS = (*QUANTISERS, WHOLE)
 TILE_BLOCKS = 1024
 """Blocks worked on at once, so that every pass after the first finds them in cache."""
-CHANGE_CHUNK = 1 << 20
+CHANGE_BLOCKS = 1 << 12
 FULL_CHUNK = 1 << 18
 
 
-def chunk_sizes(size: int, full: bool) -> list[int]:
-    """The length in bytes of each chunk of a frame, for a model of `size` values."""
-    if full:
-        return [4 * min(FULL_CHUNK, size - start) for start in range(0, size, FULL_CHUNK)]
-    counts = (min(CHANGE_CHUNK, size - start) for start in range(0, size, CHANGE_CHUNK))
-    return [(BLOCK + 2) * math.ceil(count / BLOCK) for count in counts]
+def is_coarse(codec: str) -> bool:
+    """Whether a replica stays so far from its half-step that the sender must reckon with the difference."""
+    return codec not in (FINE, WHOLE)
+
+
+class Layout(NamedTuple):
+    """A vector of `size` values, of which the first `trainable` are parameters and the rest buffers."""
+
+    size: int
+    trainable: int
+
+    def spans(self, codec: str) -> list[tuple[slice, Quantiser]]:
+        """The blocks of each chunk of a change.
+
+        Buffers move on another scale than parameters, and a rotation would smear one over the other. So whatever
+        follows the last whole block of parameters always has eight bits.
+        """
+        blocks = math.ceil(self.size / BLOCK)
+        coarse = self.trainable // BLOCK if is_coarse(codec) else 0
+        return [
+            (slice(start, min(end, start + CHANGE_BLOCKS)), QUANTISERS[name])
+            for first, end, name in ((0, coarse, codec), (coarse, blocks, FINE))
+            for start in range(first, end, CHANGE_BLOCKS)
+        ]
+
+    def chunk_sizes(self, codec: str) -> list[int]:
+        """The length in bytes of each chunk of a frame."""
+        if codec == WHOLE:
+            return [4 * min(FULL_CHUNK, self.size - start) for start in range(0, self.size, FULL_CHUNK)]
+        return [(BLOCK * each.bits // 8 + 2) * (span.stop - span.start) for span, each in self.spans(codec)]
 
 
 class _Tile:
     """Views, made once, of some blocks of a replica, of their bytes, and of scratch space."""
 
-    def __init__(self, blocks: Tensor, size: int, values: Tensor, scales: Tensor, scratch: Tensor) -> None:
-        self._blocks, self._values, self._scales, self._change = blocks, values, scales, scratch[: len(blocks)]
+    def __init__(self, blocks: Tensor, values: slice, codes: Tensor, scales: Tensor, scratch: Tensor) -> None:
+        self._blocks, self._codes, self._scales, self._change = blocks, codes, scales, scratch[: len(blocks)]
+        self._values, size = values, values.stop - values.start
         self._vector, self._flat_change = blocks.view(-1)[:size], self._change.view(-1)[:size]
         self._padding = self._change.view(-1)[size:] if size < blocks.numel() else None
+        self._target = self._piece = self._vector
 
-    def apply(self) -> None:
-        self._blocks.addcmul_(self._change.copy_(self._values), self._scales)
+    def apply(self, quantiser: Quantiser, sequence: int) -> None:
+        quantiser.read(self._change, self._codes, sequence)
+        self._blocks.addcmul_(self._change, self._scales)
 
-    def follow(self, target: Tensor) -> None:
-        change = self._change
-        torch.sub(target, self._vector, out=self._flat_change)
+    def follow(self, target: Tensor, quantiser: Quantiser, sequence: int) -> None:
+        if target is not self._target:
+            self._target, self._piece = target, target[self._values]
+        torch.sub(self._piece, self._vector, out=self._flat_change)
         if self._padding is not None:
             self._padding.zero_()
-        # Dividing by 126 leaves room for rounding the scale down to bfloat16.
-        largest = change.abs().amax(dim=1, keepdim=True)
-        scales = largest.copy_(self._scales.copy_(largest.clamp_min_(1e-30).div_(126)))
-        self._values.copy_(change.div_(scales).round_())
-        self._blocks.addcmul_(change, scales)
+        quantiser.write(self._change, self._codes, self._scales, sequence)
+        self._blocks.addcmul_(self._change, self._scales)
 
 
 class _Chunk:
-    """One chunk's tiles, and the buffer that its bytes pass through. The replica has `size` values from here on."""
+    """The tiles of one `span` of a replica's blocks, and the buffer that their bytes pass through."""
 
-    def __init__(self, blocks: Tensor, size: int, buffer: Tensor, scratch: Tensor) -> None:
-        count = len(blocks)
-        self.buffer = buffer[: count * (BLOCK + 2)]
+    def __init__(
+        self, blocks: Tensor, size: int, span: slice, quantiser: Quantiser, buffer: Tensor, scratch: Tensor
+    ) -> None:
+        count, width = span.stop - span.start, BLOCK * quantiser.bits // 8
+        self.quantiser, self.buffer = quantiser, buffer[: count * (width + 2)]
         self.host = self.buffer.cpu()
         """The same memory, unless the replica is on an accelerator."""
         self.bytes = self.host.numpy().data
-        values = buffer[: count * BLOCK].view(torch.int8).view(count, BLOCK)
-        self.scales = buffer[count * BLOCK : count * (BLOCK + 2)].view(torch.bfloat16).view(count, 1)
-        self.host_scales = self.host[count * BLOCK :].view(torch.bfloat16)
-        spans = (slice(start, start + TILE_BLOCKS) for start in range(0, count, TILE_BLOCKS))
-        self.tiles = [
-            _Tile(blocks[span], size - span.start * BLOCK, values[span], self.scales[span], scratch) for span in spans
-        ]
+        codes = self.buffer[: count * width].view(torch.int8).view(count, width)
+        scales = self.buffer[count * width :].view(torch.bfloat16).view(count, 1)
+        self.host_scales = self.host[count * width :].view(torch.bfloat16)
+        self.tiles, start = [], span.start * BLOCK
+        for part, *coded in zip(*(each.split(TILE_BLOCKS) for each in (blocks[span], codes, scales)), strict=True):
+            self.tiles.append(_Tile(part, slice(start, min(size, start + part.numel())), coded[0], coded[1], scratch))
+            start += part.numel()
 
 
 class Replica:
     """What one sender has sent so far, as `vector` of shape (d,). Chunks must have the lengths of `chunk_sizes`."""
 
-    def __init__(self, size: int, device: torch.device | None = None) -> None:
-        self._blocks = torch.zeros(math.ceil(size / BLOCK), BLOCK, device=device)
-        self.vector = self._blocks.view(-1)[:size]
-        buffer = self._blocks.new_empty(chunk_sizes(size, full=False)[0], dtype=torch.uint8)
-        scratch = self._blocks.new_empty(min(TILE_BLOCKS, len(self._blocks)), BLOCK)
-        self._chunks = [
-            _Chunk(blocks, size - index * CHANGE_CHUNK, buffer, scratch)
-            for index, blocks in enumerate(self._blocks.split(CHANGE_CHUNK // BLOCK))
-        ]
-        self._target: Tensor | None = None
-        self._pieces: Sequence[Tensor] = ()
+    def __init__(self, layout: Layout, device: torch.device | None = None) -> None:
+        self.layout = layout
+        self._blocks = torch.zeros(math.ceil(layout.size / BLOCK), BLOCK, device=device)
+        self.vector = self._blocks.view(-1)[: layout.size]
+        self._buffer = self._blocks.new_empty(layout.chunk_sizes(FINE)[0], dtype=torch.uint8)
+        self._scratch = self._blocks.new_empty(min(TILE_BLOCKS, len(self._blocks)), BLOCK)
+        self._chunks: dict[str, list[_Chunk]] = {}
 
-    def apply(self, chunks: Sequence[bytes], full: bool) -> None:
-        if full:
+    def apply(self, chunks: Sequence[bytes], codec: str, sequence: int) -> None:
+        if codec == WHOLE:
             for part, data in zip(self.vector.split(FULL_CHUNK), chunks, strict=True):
                 part.copy_(torch.from_numpy(np.frombuffer(data, "<f4").copy()))
             return
-        for chunk, data in zip(self._chunks, chunks, strict=True):
+        for chunk, data in zip(self._chunks_of(codec), chunks, strict=True):
             chunk.bytes[:] = data
             if chunk.host is not chunk.buffer:
                 chunk.buffer.copy_(chunk.host)
             for tile in chunk.tiles:
-                tile.apply()
+                tile.apply(chunk.quantiser, sequence)
 
     def dump(self) -> list[bytes]:
-        """The chunks of a full frame."""
+        """The chunks of a whole frame."""
         return [part.numpy(force=True).tobytes() for part in self.vector.split(FULL_CHUNK)]
 
-    def follow(self, target: Tensor) -> list[bytes] | None:
-        """Move to within 1/250 of each block's largest change from `target`, and return the chunks that say so.
+    def follow(self, target: Tensor, codec: str, sequence: int) -> list[bytes] | None:
+        """Move as near to `target` as `codec` can, and return the chunks that say so.
 
         Returns None, and leaves the replica meaningless, if the change is not finite.
         """
         chunks = []
-        if target is not self._target:
-            self._target, self._pieces = target, target.split(TILE_BLOCKS * BLOCK)
-        pieces = iter(self._pieces)
-        for chunk in self._chunks:
+        for chunk in self._chunks_of(codec):
             for tile in chunk.tiles:
-                tile.follow(next(pieces))
+                tile.follow(target, chunk.quantiser, sequence)
             if chunk.host is not chunk.buffer:
                 chunk.host.copy_(chunk.buffer)
             if not math.isfinite(chunk.host_scales.max()):
@@ -118,26 +141,41 @@ class Replica:
             chunks.append(chunk.bytes.tobytes())
         return chunks
 
+    def _chunks_of(self, codec: str) -> list[_Chunk]:
+        if codec not in self._chunks:
+            self._chunks[codec] = [
+                _Chunk(self._blocks, self.layout.size, span, quantiser, self._buffer, self._scratch)
+                for span, quantiser in self.layout.spans(codec)
+            ]
+        return self._chunks[codec]
+
 
 class Encoder:
-    """The sending end."""
+    """The sending end. Its first frame is a change from `start`, or whole if there is none."""
 
-    def __init__(self, size: int, exact: bool, device: torch.device | None = None) -> None:
-        self.replica = Replica(size, device)
-        self._exact = exact
-        self._fresh = True
+    def __init__(self, layout: Layout, device: torch.device | None = None, start: Tensor | None = None) -> None:
+        self.replica = Replica(layout, device)
+        self.sequence = 0
+        """Of the last frame."""
+        self._known = start is not None
+        if start is not None:
+            self.replica.vector.copy_(start)
 
-    def encode(self, half: Tensor) -> tuple[list[bytes], bool]:
-        """The next frame's chunks, and whether it is a full frame. The first one always is."""
-        if not self._exact and not self._fresh and (chunks := self.replica.follow(half)):
-            return chunks, False
-        self._fresh = False
+    def encode(self, half: Tensor, codec: str) -> tuple[list[bytes], str]:
+        """The next frame's chunks and codec, which is float32 if no change can lead to `half`."""
+        self.sequence += 1
+        if codec != WHOLE and self._known and (chunks := self.replica.follow(half, codec, self.sequence)):
+            return chunks, codec
+        self.skip_to(half)
+        return self.replica.dump(), WHOLE
+
+    def skip_to(self, half: Tensor) -> None:
+        """Do to the replica what a whole frame does."""
+        self._known = True
         self.replica.vector.copy_(half)
-        return self.replica.dump(), True
 
     def fork(self) -> "Encoder":
         """An encoder that goes on from the same replica, but by itself."""
-        twin = Encoder(len(self.replica.vector), self._exact, self.replica.vector.device)
-        twin.replica.vector.copy_(self.replica.vector)
-        twin._fresh = self._fresh
+        twin = Encoder(self.replica.layout, self.replica.vector.device, self.replica.vector)
+        twin.sequence = self.sequence
         return twin

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from phalanx.aggregation import adoption, buffers
@@ -15,6 +16,9 @@ from phalanx.learning.learner import Learner
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
 from phalanx.run.topology import SLACK, Topology, most_liars
+from phalanx.training import outer
+from phalanx.training.codec import is_coarse
+from phalanx.training.quantisers import QUANTISERS
 
 SAY_DECAY = 0.95
 DISTRUSTED, TRUSTED = 0.25, 0.6
@@ -40,24 +44,36 @@ class Participant:
         """Who has had a non-finite model. None is this participant."""
         self.disagreement: float | None = None
         """In the last round, the distance to the median neighbour as a share of the model's length."""
-        self._run, self._weight, self._record = run, graph.weight, record
+        self.unsent: Tensor | None = None
+        """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
+        self.outer = outer.OuterMomentum()
+        self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
+        self._position = 0
+        """The last step that the schedule has been asked about."""
         self._outside = {other: graph.outside(name, other) for other in self.neighbours}
         self._losses: list[float] = []
         self._first_trial = self._last_trial = math.inf
 
     def step(self, step: Step) -> None:
+        self.learner.pace(step.local_steps, step.stretch)
         if not step.trains:
             self.learner.rest()
-        elif not self.learner.step(min(step.round, step.planned - 1)):
+        elif not self._descend(step):
             self._note_unsound(step.round, None, "its own loss or step is not finite, so it keeps its last good model")
         elif self._run.aggregation.raise_delta:
             self._review_budget(step.round)
 
     def adopt(self, halves: Sequence[Tensor]) -> None:
         adoption.adopt(self.learner.model, halves)
+        self.forget_course()
 
-    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor]) -> None:
-        """Aggregate the neighbours among `halves`."""
+    def forget_course(self) -> None:
+        """The model has been replaced, so its last moves say nothing about the next."""
+        self.outer.forget()
+        self.unsent = None
+
+    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor], sent: Tensor | None = None) -> None:
+        """Aggregate the neighbours among `halves`. `sent` is the replica that they have of this participant."""
         learner, round, resting = self.learner, step.round, not step.trains
         lags, virtual, last = decision.lags, decision.virtual, decision.next is None
         # A host speaks for its agents, so one that has lost its own say gets none through them.
@@ -71,8 +87,7 @@ class Participant:
             Neighbour(name, row, self._weight, name in virtual, self._outside[name], max(0, lags.get(name, 0)))
             for name, row in zip(names, rows, strict=True)
         ]
-        # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
-        verdicts = Learner.mix(learner, self.rule, neighbours) if resting else learner.mix(self.rule, neighbours)
+        verdicts = self._mix_parameters(step, decision.next, neighbours, sent)
         if size:
             self._mix_buffers(halves, verdicts, resting)
         if not resting:
@@ -84,14 +99,66 @@ class Participant:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, values = self.learner.state()
         raised = self.rule.delta_max if self._run.aggregation.raise_delta else 0.0
+        outer_tensors, outer_values = self.outer.state()
+        tensors, values = tensors | outer_tensors, values | outer_values
         return tensors, values | {"rule": self.rule.memory, "say": self.say, "raised_delta": raised}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         self.learner.restore(tensors, values)
+        self.outer.restore(tensors, values, self.learner.x.device)
         self.rule.memory, self.say = values["rule"], values["say"]
         self.distrusted = {name for name, say in self.say.items() if say < DISTRUSTED}
         if self._run.aggregation.raise_delta:
             self.rule.delta_max = max(self.rule.delta_max, values["raised_delta"])
+
+    def _descend(self, step: Step) -> bool:
+        learner = self.learner
+        if step.position is None:
+            return learner.step(min(step.round, step.planned - 1))
+        if step.round >= step.planned:
+            return learner.step(self._position)
+        self._position = step.position + int((learner.steps - 1) * learner.stretch)
+        return learner.step(position=step.position)
+
+    def _mix_parameters(
+        self, step: Step, following: Step | None, neighbours: list[Neighbour], sent: Tensor | None
+    ) -> Verdicts:
+        """The formulas are those at the top of outer.py. With int8 and one local step they come to x = rule(h)."""
+        learner, closing, codec = self.learner, step.round >= step.horizon, step.codec or self._run.network.codec
+        x, h, final = learner.x, learner.h, closing and following is None
+        laziness, gain, self.unsent = 1 / (1 - min(0.0, self._graph.spectrum[0])), 1.0, None
+        if sent is not None and (is_coarse(codec) or final):
+            # All sites then mix the same values. In the end they drop the rest, and so leave with one model.
+            unsent = h - sent[: len(h)]
+            learner.before.sub_(unsent)
+            h.copy_(sent[: len(h)])
+            if not final:
+                self.unsent, gain = unsent, QUANTISERS[codec].gain * laziness
+        # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
+        verdicts = learner.mix(self.rule, neighbours) if step.trains else Learner.mix(learner, self.rule, neighbours)
+        if closing and self._graph.complete:
+            # The weight of those who are absent would otherwise stay with the site, and slow the last rounds down.
+            gain *= (1 + len(self.neighbours)) / (1 + len(neighbours))
+        beta = self._momentum(step, following)
+        z = None if beta is None else torch.lerp(h, x, laziness)
+        if gain != 1:
+            torch.lerp(h, x, gain, out=x)
+        if self.unsent is not None:
+            x.add_(self.unsent)
+        if z is None or beta is None:
+            self.outer.forget()
+        else:
+            self.outer.push(x, z, step.round, beta)
+        return verdicts
+
+    def _momentum(self, step: Step, following: Step | None) -> float | None:
+        """β for the move into the `following` round, or None if there is no momentum to keep."""
+        learner, fixed, left = self.learner, self._run.training.outer_momentum, step.horizon - step.round - 1
+        if following is None or left <= 0 or not self.neighbours or not (learner.outer_momentum or fixed):
+            return None
+        now, then = ((each.local_steps or learner.usual_steps) * each.stretch for each in (step, following))
+        beta = outer.default_momentum(then, left) if fixed is None else fixed
+        return beta * min(1.0, then / now) or None  # A long round's velocity would swamp a short one.
 
     def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
         learner, heard = self.learner, {name: kept for name, kept in verdicts.items() if kept}

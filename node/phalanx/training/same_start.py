@@ -1,5 +1,7 @@
 """What sites compare of their models before they train together."""
 
+import hashlib
+
 from phalanx.errors import PhalanxError
 from phalanx.learning.learner import Learner
 from phalanx.protocol import handshake
@@ -7,7 +9,10 @@ from phalanx.v1 import peer_pb2 as pb
 
 
 def describe(initial: Learner) -> pb.Hello:
-    return pb.Hello(layout=initial.layout(), tensors=initial.flat.names(), initial_model=initial.flat.fingerprint())
+    flat, digest = initial.flat, hashlib.sha256(initial.model.numpy(force=True).data).digest()
+    return pb.Hello(
+        layout=initial.layout(), tensors=flat.names(), initial_model=flat.fingerprint(), initial_digest=digest
+    )
 
 
 class SameStart:

@@ -13,11 +13,13 @@ from phalanx.learning import algorithms, generators
 from phalanx.learning.flat import snapshot
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
+from phalanx.protocol.messages import FINE
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology, most_liars
 from phalanx.training.agent_factory import AgentFactory
 from phalanx.training.agents import Agents
+from phalanx.training.codec import is_coarse
 from phalanx.training.participant import Participant
 
 
@@ -46,6 +48,7 @@ class Trainer:
     ) -> None:
         self.run, self.graph, self.learner, self._rules = run, graph, learner, rules
         self.node = self._participant(name, learner, record)
+        self._adopted = False
         self.factory = AgentFactory(run, graph, self.node)
         self.agents = Agents(
             self.factory, lambda peer, agent: self._participant(peer, agent, lambda _: None), synthesis, record
@@ -55,18 +58,25 @@ class Trainer:
     def liars(self) -> int:
         return most_liars([self.graph.weight] * len(self.node.neighbours), self.node.rule.delta_max)
 
+    def codec(self, step: Step) -> str:
+        """The codec of this round's frames. A few bits would leave most of an adopted model's jump unsent."""
+        codec = step.codec or self.run.network.codec
+        return FINE if self._adopted and is_coarse(codec) else codec
+
     def step(self, step: Step) -> dict[str, Tensor]:
         """The half-steps to send, by sender, with the node's own last."""
         halves = self.agents.step(step)
         self.node.step(step)
         return halves | {self.node.name: self.learner.half}
 
-    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor]) -> None:
-        """`halves` are those of the senders that `decision` names."""
+    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor], sent: Mapping[str, Tensor]) -> None:
+        """`halves` are those of the senders that `decision` names, and `sent` the replicas of those that live here."""
+        self._adopted = bool(decision.leaders)
         if decision.leaders:
             self.node.adopt([halves[name] for name in decision.leaders])
             for agent in self.agents.running.values():
                 self.factory.wake(agent.learner)
+                agent.forget_course()
             return
         if self.factory.memory.recording and step.trains:
             exact = (name for name, lag in decision.lags.items() if not lag and name not in decision.virtual)
@@ -74,9 +84,10 @@ class Trainer:
         if self.agents.running:
             here = {name: agent.learner.half for name, agent in self.agents.running.items() if name not in halves}
             decision = decision._replace(virtual=decision.virtual | dict.fromkeys(here, self.node.name))
-            halves = {**halves, **here, self.node.name: self.learner.half}
-            self.agents.mix(step, decision, halves)
-        self.node.mix(step, decision, halves)
+            here[self.node.name] = self.learner.half
+            halves = {**halves, **{name: sent.get(name, half) for name, half in here.items()}}
+            self.agents.mix(step, decision, halves, sent)
+        self.node.mix(step, decision, halves, sent.get(self.node.name))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A copy of all that is needed to go on: tensors, and JSON values."""

@@ -98,6 +98,7 @@ class Hello(_message.Message):
     NAME_TAKEN_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     LOOP_STEPS_FIELD_NUMBER: _builtins.int
+    INITIAL_DIGEST_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     run: _builtins.str
     seed: _builtins.int
@@ -119,6 +120,8 @@ class Hello(_message.Message):
     """In an answer: another process is linked under the caller's name."""
     loop_steps: _builtins.int
     """Not compared. The steps that the member's own loop plans, or 0."""
+    initial_digest: _builtins.bytes
+    """Not compared. The SHA-256 of the initial model's float32 values."""
     @_builtins.property
     def initial_model(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The sum of the initial values of each of `tensors`."""
@@ -144,10 +147,11 @@ class Hello(_message.Message):
         name_taken: _builtins.bool = ...,
         tensors: _abc.Iterable[_builtins.str] | None = ...,
         loop_steps: _builtins.int = ...,
+        initial_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_model", b"initial_model", "layout", b"layout", "loop_steps", b"loop_steps", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial_digest", b"initial_digest", "initial_model", b"initial_model", "layout", b"layout", "loop_steps", b"loop_steps", "membership", b"membership", "name_taken", b"name_taken", "probe", b"probe", "process", b"process", "protocol", b"protocol", "refuses_fill_in", b"refuses_fill_in", "revision", b"revision", "rounds", b"rounds", "run", b"run", "seed", b"seed", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,20 +173,32 @@ class Chunk(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
+    CODEC_FIELD_NUMBER: _builtins.int
+    MOMENTS_FIELD_NUMBER: _builtins.int
     sender: _builtins.str
     """The member itself, or a lost member whose virtual agent it hosts."""
     round: _builtins.int
     sequence: _builtins.int
     """Counts the sender's frames from 1."""
     base: _builtins.int
-    """0: a full frame. The payload is up to 2^18 little-endian float32 values of the replica.
-    Otherwise the sequence that this frame changes. The payload is up to 2^20 int8 values, padded to
-    blocks of 256, then one little-endian bfloat16 scale per block. The replica gains value * scale.
+    """The sequence that this frame changes, or 0 for a full frame: the whole replica if the codec is float32, and
+    otherwise a change from the initial model. That is sent only where both ends have one `initial_digest`.
     """
     index: _builtins.int
     payload: _builtins.bytes
     until: _builtins.int
     """The round before which, as far as the sender knows, some member still takes steps of its own."""
+    codec: _builtins.str
+    """"float32": the payload is up to 2^18 little-endian values of the replica.
+    Otherwise it is the codes of up to 4,096 blocks of 256 values, then one little-endian bfloat16 scale per block.
+    "int8": a code is a signed byte, and the replica gains code * scale. The last block is padded.
+    "int4", "int2", "int1": with b bits, a block has w = 32b bytes, and code k is at bit b * (k / w) of byte k % w.
+    The block gains scale * S * H * (2 * codes - 2^b + 1), where H is Sylvester's Hadamard matrix, and S negates the
+    values whose bit is set in the SHA-256 of `sequence` as 8 little-endian bytes, from each byte's highest bit.
+    What follows the last whole block of parameters goes in further chunks, as for "int8".
+    """
+    moments: _builtins.bytes
+    """In the first chunk of some frames: a summary of the second moment of the sender's optimiser."""
     def __init__(
         self,
         *,
@@ -193,10 +209,12 @@ class Chunk(_message.Message):
         index: _builtins.int = ...,
         payload: _builtins.bytes = ...,
         until: _builtins.int = ...,
+        codec: _builtins.str = ...,
+        moments: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "index", b"index", "payload", b"payload", "round", b"round", "sender", b"sender", "sequence", b"sequence", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "codec", b"codec", "index", b"index", "moments", b"moments", "payload", b"payload", "round", b"round", "sender", b"sender", "sequence", b"sequence", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ from phalanx.learning.algorithms.dsgd import Dsgd
 
 
 class AdPsgd(Dsgd):
-    synchronous = False
+    synchronous = outer_momentum = False
 
     def mix(self, rule: Rule, neighbours: Sequence[Neighbour]) -> Verdicts:
         # A lone partner cannot be judged, so the rule judges them all, and its verdict scales the average.

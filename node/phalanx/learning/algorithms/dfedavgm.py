@@ -10,7 +10,7 @@ class DFedAvgM(InPlace):
 
     def advance(self) -> None:
         self.momentum.zero_()
-        for _ in range(self.steps):
+        for _ in self.local_steps():
             self.momentum.mul_(self.training.momentum).add_(self.x, alpha=self.training.weight_decay)
             torch._foreach_add_(self.momenta, list(self.gradients()))
             self.x.add_(self.momentum, alpha=-self.lr)

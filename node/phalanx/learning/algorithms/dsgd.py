@@ -6,6 +6,8 @@ from phalanx.learning.learner import InPlace
 
 
 class Dsgd(InPlace):
+    outer_momentum = True
+
     def descend(self) -> None:
         if self.steps > 1:
             super().descend()
@@ -14,7 +16,7 @@ class Dsgd(InPlace):
             torch.add(self.x, self.momentum, alpha=-self.lr, out=self.h)
 
     def advance(self) -> None:
-        for _ in range(self.steps):
+        for _ in self.local_steps():
             self._update_momentum()
             self.x.add_(self.momentum, alpha=-self.lr)
 

@@ -22,7 +22,7 @@ class OwnLoop(Learner):
         self.h.copy_(self.x)
         self.model.copy_(self._mixed)
 
-    def step(self, round: int = 0) -> bool:
+    def step(self, round: int = 0, position: int | None = None) -> bool:
         self.descend()
         self.flat.collect_buffers(self.half)
         if not (sound := math.isfinite(self.half.sum())):

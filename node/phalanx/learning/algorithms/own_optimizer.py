@@ -20,6 +20,8 @@ from phalanx.run.config import Training
 
 
 class OwnOptimizer(InPlace):
+    outer_momentum = True
+
     def __init__(self, task: Task, training: Training, seed: Sequence[int]) -> None:
         super().__init__(task, training, seed)
         self._fresh = copy.deepcopy(self.optimizer.state_dict()["state"])
@@ -40,15 +42,15 @@ class OwnOptimizer(InPlace):
         self.objective.others.extend(each for each in held(self.optimizer) if each not in known and each.requires_grad)
 
     def advance(self) -> None:
-        self._admit_unfrozen()
-        groups, factor = self.optimizer.param_groups, self.lr / self.training.lr
-        scaled = [(group, group["lr"]) for group in groups if self.task.schedule and group.get("lr") is not None]
-        for group, rate in scaled:
-            group["lr"] = rate * factor
-        for _ in range(self.steps):
+        for _ in self.local_steps():
+            self._admit_unfrozen()
+            groups, factor = self.optimizer.param_groups, self.lr / self.training.lr
+            scaled = [(group, group["lr"]) for group in groups if self.task.schedule and group.get("lr") is not None]
+            for group, rate in scaled:
+                group["lr"] = rate * factor
             self._step(self.next_batch())
-        for group, rate in scaled:
-            group["lr"] = rate
+            for group, rate in scaled:
+                group["lr"] = rate
 
     def _admit_unfrozen(self) -> None:
         if woken := sorted(index for index in self._waiting if self.flat.parameters[index].requires_grad):

@@ -30,7 +30,7 @@ class Personal(InPlace):
 
     def advance(self) -> None:
         by_data: Tensor = self.before.zero_()
-        for _ in range(self.steps):
+        for _ in self.local_steps():
             torch._foreach_copy_(self.momenta, list(self.gradients()))
             self.momentum.add_(self.x, alpha=self.training.weight_decay)
             self.x.add_(self.momentum, alpha=-self.lr)

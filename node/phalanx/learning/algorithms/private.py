@@ -48,7 +48,7 @@ class Private(Learner):
         self._parameters, self._layers = [*self.flat.parameters, *self.local.parameters], [*self.objective.modules()]
         self._screen()
         self._require_a_usable_row()
-        self.plan = plan.make(privacy, training, self.rows, privacy.rounds * self.steps)
+        self.plan = plan.make(privacy, training, self.rows, privacy.steps(self.usual_steps))
         self.mechanism = Mechanism(privacy, self.plan, self.rows, sum(map(torch.numel, self._trained)), training.lr)
         self.steps_left = math.inf
         """What the budget allows, which the ledger works out."""
@@ -75,11 +75,11 @@ class Private(Learner):
             "the task works out from its data, how long steps take, or this site's own scores and logs",
         ]
 
-    def step(self, round: int = 0) -> bool:
+    def step(self, round: int = 0, position: int | None = None) -> bool:
         if self.exhausted:
             self.rest()
             return True
-        return super().step(round)
+        return super().step(round, position)
 
     def next_batch(self) -> Batch:
         """Pay for one gradient. Its rows are drawn in `backward`, so that no rule can score a model on them."""
