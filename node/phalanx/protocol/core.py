@@ -130,7 +130,7 @@ class Core:
         peer = self.membership[member]
         peer.status, peer.round_trip, peer.transfer = Status(), None, 0.0
         self.barrier.on_link(member, self.started, self.clock)
-        self._links.add(member)
+        self._links.add(member, theirs.initial_digest == self.hello.initial_digest)
         self._links.send(member, self._status())
         if self.course.cadence:
             self._links.send(member, self.course.cadence.told)

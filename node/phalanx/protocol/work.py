@@ -32,6 +32,8 @@ class Parcel(NamedTuple):
     messages: list[bytes]
     only: str | None = None
     """The one member that gets it, for attacks that tell each link something else."""
+    from_initial: bool = False
+    """Whether it is a change from the initial model, and so is full only for a member with the very same bits."""
 
 
 class Offer(NamedTuple):
