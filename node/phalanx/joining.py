@@ -84,7 +84,7 @@ class Peer:
 
     @property
     def round(self) -> int:
-        return self._node.round if self._node.length is None else self._node.length
+        return self._node.round if self._node.logbook.length is None else self._node.logbook.length
 
     @property
     def disagreement(self) -> float | None:
@@ -132,7 +132,7 @@ class Peer:
         finally:
             self._entered = False
             if self._undone:
-                node.record(
+                node.logbook.record(
                     Event(node.round, "steps-undone", None, f"the loop's last {self._undone} steps were undone")
                 )
             node.close()

@@ -112,12 +112,12 @@ async def test_replacing_a_key_and_swapping_a_site_lose_no_training(sites):
         nodes[name] = run.node(name)
         assert nodes[name].round == stopped_at
         tasks[name] = run.start(nodes[name])
-        await until(lambda name=name: nodes[name].timing.ran > 20)
+        await until(lambda name=name: nodes[name].logbook.timing.ran > 20)
     await stop("d")
     await until(lambda: nodes["a"].trainer.node.present == {"b", "c", "e"} and nodes["e"].round > nodes["a"].round - 3)
     for name in "abce":
         await stop(name)
-    assert nodes["a"].score.accuracy > 0.9
+    assert nodes["a"].logbook.score.accuracy > 0.9
 
 
 def test_a_report_compares_runs_and_keeps_names_as_text(tmp_path):

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from phalanx.protocol import wire
+from phalanx.protocol.cadence import BITS
 from phalanx.protocol.core import Core, Setup
 from phalanx.protocol.messages import FINE, WHOLE, ChunkSizes, Frame
 from phalanx.protocol.work import Apply, Decision, Encode, Ending, Fork, Offer, Parcel, Step, Work
@@ -42,7 +43,7 @@ class Actor:
         self.core = Core(
             world.run,
             world.graph,
-            Setup(name, hello, world.sizes, resume_at, departed=departed, size=world.sizes.change[0]),
+            Setup(name, hello, world.sizes, resume_at, departed=departed, size=world.sizes.codecs[FINE][0]),
             world.now,
         )
         self.round, self.step, self.ending = resume_at or 0, None, None
@@ -144,7 +145,7 @@ class Actor:
         self.core.offer(Offer(parcels, frozenset(), self.world.graph.liars(self.name), seconds), now)
 
     def pack(self, sender, sequence, base, version):
-        codec = FINE if base else WHOLE
+        codec = (self.step.codec or FINE) if base else WHOLE
         first, *others = self.world.sizes.codecs[codec]
         chunks = [VERSIONS.pack(base, version).ljust(first), *map(bytes, others)]
         round, until = self.world.lies.get(self.name, lambda *truth: truth)(self.step.round, self.step.horizon)
@@ -188,7 +189,9 @@ class World:
         fill_in = {"method": "prototype" if agents else "drop"}
         self.run = Run.model_validate({"seed": seed, "steps": steps, "network": network, "fill_in": fill_in})
         self.graph, self.rng = topology.build(self.run), random.Random(seed)
-        self.sizes = ChunkSizes({FINE: [size], WHOLE: [size] * 4})
+        self.sizes = ChunkSizes(
+            {WHOLE: [size] * 4} | {name: [max(16, size * bits // 8)] for name, bits in BITS.items()}
+        )
         self.step_seconds = lambda name, round: step * self.rng.uniform(0.8, 1.2)
         self.latency = lambda one, other: delay
         self.megabits = {}

@@ -100,7 +100,7 @@ async def test_links_stay_up_through_a_step_longer_than_every_timeout(sites):
     run = sites(NAMES, blobs() + "[network]\nround_timeout = 0.5\nlost_after_seconds = 1\n")
     nodes = [run.node("alice", on_phase=stall), run.node("bob"), run.node("carol")]
     await assert_trains(run, nodes)
-    assert nodes[1].timing.longest > 11
+    assert nodes[1].logbook.timing.longest > 11
     assert [watcher.events for watcher in run.watchers.values()] == [[], [], []]
 
 
@@ -195,11 +195,11 @@ async def test_a_stopped_node_resumes_exactly_and_catches_up(sites):
     assert (after.round, json.dumps(after.values)) == (before.round, json.dumps(before.values))
     assert all(torch.equal(after.tensors[name], before.tensors[name]) for name in ("model", "momentum"))
     tasks.append(run.start(again))
-    await until(lambda: run.watchers["alice"].saw("returned") and again.timing.ran > 5)
+    await until(lambda: run.watchers["alice"].saw("returned") and again.logbook.timing.ran > 5)
     for node in (alice, bob, again):
         node.stop()
     await asyncio.gather(*tasks)
-    assert again.round >= alice.round - 3 and again.timing.ran < again.round - carol.round
+    assert again.round >= alice.round - 3 and again.logbook.timing.ran < again.round - carol.round
     assert evaluate(again.trainer.learner).accuracy > 0.9
 
 

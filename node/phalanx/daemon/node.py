@@ -16,12 +16,12 @@ import torch
 from phalanx.daemon import background
 from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.hooks import Hooks
+from phalanx.daemon.logbook import Logbook
 from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
 from phalanx.learning import generators
 from phalanx.learning.algorithms.private import Private
-from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
 from phalanx.protocol import handshake
 from phalanx.protocol.core import Core, Setup
@@ -42,12 +42,10 @@ from phalanx.protocol.work import (
 )
 from phalanx.run import topology
 from phalanx.run.config import Run
-from phalanx.run.limits import OPENING_ROUNDS
 from phalanx.store import lock, results
 from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
-from phalanx.store.telemetry import Journal, Timing
 from phalanx.training import same_start
 from phalanx.training.feeds import Feeds
 from phalanx.training.trainer import Trainer, make_learner
@@ -90,17 +88,11 @@ class Node:
         learner: Learner | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        self.name, self.config, self.timing, self.score = identity.name, run, Timing(), Score()
+        self.name, self.config = identity.name, run
         self.step: Step | None = None
         """What the next `exchange` will do. None before `open`, and when the run is over."""
         self.ending: Ending | None = None
-        self.length = None if learner else run.length
-        """The rounds, or steps if the run file gives those, that this site has of its own. A loop's come at its end."""
         self._hooks, self._loop = hooks or Hooks(), loop or background.loop()
-        self._started = False
-        self._linked_at = self._mixed_at = 0.0
-        self._choices: list[dict[str, Any]] = []
-        self._budget_spent_at: int | None = None
         with ExitStack() as held:
             if folder:
                 held.enter_context(lock.occupy(folder))
@@ -109,12 +101,12 @@ class Node:
 
     def _load(self, identity: Identity, folder: Path | None, own_loop: Learner | None) -> None:
         run, graph = self.config, topology.build(self.config)
-        self._journal = Journal(folder, self.name, run.telemetry.tensorboard)
+        self.logbook = logbook = Logbook(run, self.name, folder, self._hooks, own_loop is not None)
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner)
-        self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
+        self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
         self.feeds = Feeds(learner.model, learner.flat.size)
-        self._folder = Folder(folder, self.trainer, self.record) if folder else None
+        self._folder = Folder(folder, self.trainer, logbook.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:
             torch.manual_seed(run.seed << 16 | run.members.index(self.name))  # Each node has its own dropout.
@@ -123,10 +115,8 @@ class Node:
         self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, Private) else None
         for line in self._ledger.statement() if self._ledger else ():
             log.info("%s", line)
-        self.round = self._horizon = saved.round if saved else 0
-        self.position = saved.values.get("steps", learner.position) if saved else 0
-        """Where the run file gives `steps`, those that are behind this node."""
-        self._counts_steps, self._evaluated = greeting.counts_steps, self.done
+        if saved:
+            logbook.resume(saved.round, saved.values.get("steps", learner.position))
         setup = Setup(
             self.name,
             greeting,
@@ -137,22 +127,33 @@ class Node:
             self.trainer.factory.unfit(),
             self.trainer.factory.will(),
             len(learner.model),
-            self.position,
+            logbook.position,
         )
         self.communicator = Communicator(
-            run, graph, identity, setup, self._progress(), self.record, folder, self._hooks.overdue, self._hooks.gate
+            run,
+            graph,
+            identity,
+            setup,
+            logbook.progress(self.trainer),
+            logbook.record,
+            folder,
+            self._hooks.overdue,
+            self._hooks.gate,
         )
         self.monitor = Monitor(self.communicator, folder) if folder else None
 
     @property
-    def done(self) -> int:
-        """How far the node is, in the unit of `length`."""
-        return self.position if self._counts_steps else min(self.round, self._horizon)
+    def round(self) -> int:
+        return self.logbook.round
 
     def run(self, listen: str | None) -> Result:
         """Train until the last round, or until `stop`. `listen` is None for a dial-only node."""
         try:
-            if self._folder and self.done >= self.config.length and results.finished(self._folder.path, self.config):
+            if (
+                self._folder
+                and self.logbook.done >= self.config.length
+                and results.finished(self._folder.path, self.config)
+            ):
                 self.ending = Ending("finished", "it had finished before")
             else:
                 self.open(listen)
@@ -169,57 +170,33 @@ class Node:
         self._await_order()
         if self.ending and self.ending.state == "refused":
             raise PhalanxError(self.ending.reason)
-        self._started = not self.ending or self.ending.state == "finished"
-        if self.step:
+        if not self.ending or self.ending.state == "finished":
             log.info("training from round %d", self.round)
-        self._linked_at = time.perf_counter()
-        self.timing.resume(self._linked_at)
+            self.logbook.begin()
 
     def exchange(self) -> bool:
         """One round: step, send, wait and mix. False if the run ended instead, and nothing was mixed."""
-        step, hooks = self.step, self._hooks
-        assert step
-        if self._folder and step.round < step.horizon:
-            self._folder.offer(step.round, self.position)
-        if self._ledger and step.trains and not self._ledger.spend(step.local_steps):
-            step = step._replace(trains=False)
-            self._note_budget_spent(step.round)
-        if step.duties and self.config.network.wait == "all":
-            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
-        hooks.phase(step.round, "step")
-        began = time.perf_counter()
-        halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
-        stepped = time.perf_counter()
-        parcels = self.feeds.encode(halves, step, self.trainer.codec(step))
-        offer = Offer(parcels, self.trainer.factory.unfit(), self.trainer.liars, *self._costs(step, began, stepped))
-        self._loop.call_soon_threadsafe(self._send, step.round, offer, self._progress())
-        del offer, parcels  # Its frames are as large as the model.
-        self.timing.lap("step", time.perf_counter())
+        assert self.step
+        step, logbook = self._prepare(self.step), self.logbook
+        self._hooks.phase(step.round, "step")
+        self._loop.call_soon_threadsafe(self._send, step.round, self._take(step), logbook.progress(self.trainer))
+        logbook.timing.lap("step", time.perf_counter())
         # The model stays as it is until the mix, so evaluating it now costs no time on a slow link.
-        if (
-            self.length
-            and step.round < step.horizon
-            and results.evaluation_due(self.config, self._evaluated, self.done)
-        ):
-            self._evaluate(PROGRESS_ROWS)
-            self.timing.resume(time.perf_counter())
+        logbook.evaluate_if_due(self.trainer)
         if (decision := self._await_order()) is None:
             return False
-        self.timing.lap("wait", time.perf_counter())
-        hooks.phase(step.round, "wait")
+        logbook.timing.lap("wait", time.perf_counter())
+        self._hooks.phase(step.round, "wait")
         self.feeds.apply(decision.frames)
         self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent())
-        hooks.phase(step.round, "mix")
+        self._hooks.phase(step.round, "mix")
         self._follow(decision.next or Ending("finished", "the last round is over"))
-        self._mixed_at = time.perf_counter()
-        self.timing.lap("mix", self._mixed_at)
-        if step.round < step.horizon:
-            self.timing.end_round(self.round - step.round)
+        logbook.end_round(step)
         return True
 
     def run_out_of_steps(self, obstacle: str | None) -> None:
         """The caller's loop has ended, and `obstacle` says why it cannot be gone on with. There is a new `step`."""
-        self.length = self.round
+        self.logbook.length = self.round
         self._tell(lambda core: core.out_of_steps(obstacle))
         self._await_order()
 
@@ -231,7 +208,9 @@ class Node:
         """Say goodbye, save, and let go of the folder. A node that still has a `step` counts as stopped."""
         ending = self.ending.state if self.ending else "stopped"
         # Being left alone in the mixing-only rounds costs no step.
-        finished = ending == "finished" or (ending == "stranded" and self.done >= (self.length or math.inf))
+        finished = ending == "finished" or (
+            ending == "stranded" and self.logbook.done >= (self.logbook.length or math.inf)
+        )
         state = "failed"
         try:
             self._disconnect(finished)
@@ -248,10 +227,6 @@ class Node:
         finally:
             self._release("failed")
 
-    def record(self, event: Event) -> None:
-        self._journal.event(event)
-        self._hooks.event(event)
-
     # On the event loop
 
     async def _open(self, listen: str | None) -> None:
@@ -265,6 +240,31 @@ class Node:
         self._loop.call_soon(self._hooks.phase, round, "send")  # By then the links have begun to write.
 
     # On the worker
+
+    def _prepare(self, step: Step) -> Step:
+        """Do what must come before a step. Returns it as the privacy budget allows it."""
+        if self._folder and step.round < step.horizon:
+            self._folder.offer(step.round, self.logbook.position)
+        if step.duties and self.config.network.wait == "all":
+            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
+        if self._ledger and step.trains and not self._ledger.spend(step.local_steps):
+            self._note_budget_spent(step.round)
+            return step._replace(trains=False)
+        return step
+
+    def _take(self, step: Step) -> Offer:
+        trainer, began = self.trainer, time.perf_counter()
+        halves = self._hooks.outgoing(trainer, self.feeds, trainer.step(step))
+        stepped = time.perf_counter()
+        parcels = self.feeds.encode(halves, step, trainer.codec(step))
+        work = time.perf_counter() - stepped + self.logbook.timing.last["mix"]
+        return Offer(parcels, trainer.factory.unfit(), trainer.liars, (stepped - began) / (step.local_steps or 1), work)
+
+    def _note_budget_spent(self, round: int) -> None:
+        if self.logbook.budget_spent_at is None:
+            self.logbook.budget_spent_at = round
+            reason = "another step would exceed privacy.epsilon, so it only mixes, and the model may forget its data"
+            self.logbook.record(Event(round, "budget-spent", None, reason))
 
     def _await_order(self) -> Decision | None:
         """Do chores until there is a Decision to return, or a Step or an Ending to follow."""
@@ -282,20 +282,12 @@ class Node:
 
     def _follow(self, order: Step | Ending) -> None:
         if isinstance(order, Step):
-            self.step, self.round, self._horizon = order, order.round, order.horizon
-            self.position = order.position or 0
-            self._choices += [order.choice.model_dump()] if order.choice else []
+            self.step = order
+            self.logbook.follow(order)
         else:
             self.step, self.ending = None, order
             if order.state == "finished":
-                self.round = self._horizon = min(self.round + 1, self._horizon)
-                self.position = self.config.steps or 0
-
-    def _note_budget_spent(self, round: int) -> None:
-        if self._budget_spent_at is None:
-            self._budget_spent_at = round
-            reason = "another step would exceed privacy.epsilon, so it only mixes, and the model may forget its data"
-            self.record(Event(round, "budget-spent", None, reason))
+                self.logbook.finish()
 
     def _do(self, chore: Chore) -> None:
         match chore:
@@ -333,68 +325,18 @@ class Node:
     def _release(self, state: str) -> None:
         with self._held:
             if self.monitor:
-                self._on_loop(self.monitor.close(state, self._progress()))
+                self._on_loop(self.monitor.close(state, self.logbook.progress(self.trainer)))
 
     def _conclude(self, state: results.State) -> Result:
         while not self.communicator.orders.empty():
             if isinstance(order := self.communicator.orders.get(), Exclude):
                 self._do(order)  # A member that left at the last moment is erased all the same.
         self.feeds.replicas.clear()  # Makes room for the copies that are about to be saved.
-        round, steps = min(self.round, self._horizon, self.length or self.round), self.position or None
-        seconds = self._linked_at and self._mixed_at - self._linked_at
-        epsilon = self._ledger.close() if self._ledger and (self._started or state != "stopped") else None
-        if self._folder and self._started:
-            self._folder.close(min(self.round, self._horizon), self.position)
-        if state == "stopped":
-            return Result(state, round, epsilon=epsilon, steps=steps)
-        result = Result(
-            state,
-            round,
-            self._evaluate(math.inf),
-            results.alone(self.config, self.name),
-            self.trainer.node.disagreement,
-            epsilon,
-            self.timing.rounds_per_second,
-            self.timing.longest,
-            self.communicator.links.bytes_sent,
-            self._budget_spent_at,
-            steps,
-            seconds,
-            self._choices,
-        )
-        if self._folder and self._started:
+        logbook = self.logbook
+        epsilon = self._ledger.close() if self._ledger and (logbook.started or state != "stopped") else None
+        if self._folder and logbook.started:
+            self._folder.close(logbook.trained, logbook.position)
+        result = logbook.result(self.trainer, state, epsilon, self.communicator.links.bytes_sent)
+        if self._folder and logbook.started and state != "stopped":
             results.write(self._folder.path, self.config, self.trainer.node, result)
         return result
-
-    def _evaluate(self, rows: float) -> Score:
-        self.score, values = results.measure(self.trainer.node, min(self.round, self._horizon), rows)
-        self._evaluated, values["seconds_left"] = self.done, self._seconds_left()
-        if self._counts_steps:
-            values["step"] = self.position
-        self._journal.metrics(values | {"seconds": dict(self.timing.phases)})
-        self._hooks.metrics(values | {"seconds": dict(self.timing.phases)})
-        return self.score
-
-    def _costs(self, step: Step, began: float, stepped: float) -> tuple[float, float]:
-        """The seconds for each local step, and those for the rest of this node's work in a round."""
-        return (stepped - began) / (step.local_steps or 1), time.perf_counter() - stepped + self.timing.last["mix"]
-
-    def _seconds_left(self) -> float | None:
-        """Unknown while the cadence is still to be chosen, and where the caller's loop decides."""
-        measuring = self._counts_steps and self.round < OPENING_ROUNDS + 1
-        return None if measuring or not self.length else max(0, self._horizon - self.round) * self.timing.recent or None
-
-    def _progress(self) -> Progress:
-        node = self.trainer.node
-        return Progress(
-            min(self.round, self._horizon),
-            self.done,
-            self._seconds_left(),
-            self.score,
-            self.timing.rounds_per_second,
-            dict(self.timing.phases),
-            dict(node.say),
-            dict(node.tally),
-            frozenset(node.distrusted),
-            frozenset(self.trainer.agents.running),
-        )

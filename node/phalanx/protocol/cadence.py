@@ -100,9 +100,10 @@ class Cadence:
     def measure(self, step: float, work: float, waited: float, delay: float, transfer: float) -> None:
         """Note a round's seconds: for each step, for the codec and rule, waiting, for one hop, and for a frame.
 
-        With several local steps a wait is mostly for others' computing, so only the frames' own time counts then.
+        A neighbour may be a whole step and its work behind. With several local steps a wait is mostly for
+        others' computing, so only the frames' own time counts then.
         """
-        sending = max(0.0, waited - delay - JITTER) if self._own.stride == 1 else transfer
+        sending = max(0.0, waited - delay - step - work - JITTER) if self._own.stride == 1 else transfer
         fixed = work + (waited - sending if self._own.stride == 1 else delay)
         self._costs.append(Costs(step, fixed, sending / frame_bytes(self._size, self.codec)))
         if len(self._costs) == SAMPLES:

@@ -51,4 +51,4 @@ def estimate(run: Run, graph: Topology, size: int, step: float, steps: int, link
         if cadence and alike > 1:
             cadence.position = cadence.steps
         course.advance(order.round + alike, {}, 0, adopts=False)
-    return seconds, cadence and cadence.choice
+    return seconds, cadence.choice if cadence else None
