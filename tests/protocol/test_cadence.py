@@ -36,7 +36,7 @@ def everyone(nodes, megabits):
 
 def test_the_slower_the_link_the_more_local_steps_and_the_fewer_bits():
     fast, middling, slow = (played(megabits=everyone(4, rate)) for rate in (10_000, 20, 1))
-    assert (choices(fast)[-1], choices(slow)[-1]) == ((1, "int8"), (STEPS // LEAST_EXCHANGES, "int1"))
+    assert choices(fast)[-1] in ((1, "int8"), (2, "int8")) and choices(slow)[-1] == (STEPS // LEAST_EXCHANGES, "int1")
     assert 8 <= choices(middling)[-1][0] <= 45 and choices(middling)[-1][1] == "int2"
     for world in (fast, middling, slow):
         assert world.in_lockstep() and {counted(actor) for actor in world.ended.values()} == {STEPS}

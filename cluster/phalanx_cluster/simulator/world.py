@@ -63,6 +63,7 @@ class Seat:
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None], link: Link | None = None) -> None:
         self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
+        self._mix_seconds = 0.0
         self.link, self.seconds = link, 0.0
         """With a link, the time that the rounds so far would have taken, with a machine like this one at each site."""
         self.honest = set(run.honest)
@@ -120,14 +121,16 @@ class World:
         for learner in learners if self._attack else ():
             uphill[: learner.flat.size].add_(learner.momentum)
         uphill = torch.nn.functional.normalize(uphill, dim=0)
-        for name, step in steps.items():
-            self._mix(name, step, uphill)
         if self.link and learners:
             taken = (plain.local_steps or learners[0].steps) * plain.trains
-            step_seconds, work = (stepped - began) / len(learners), (time.perf_counter() - stepped) / len(learners)
+            step_seconds = (stepped - began) / len(learners) / max(1, taken)
             transfer = self.link.transfer(self.graph, len(self._initial), plain.codec or self.run.network.codec)
-            self.seconds += clock_round(self.course, self.link, transfer, taken, step_seconds / max(1, taken), work)
+            self.seconds += clock_round(self.course, self.link, transfer, taken, step_seconds, self._mix_seconds)
         self.course.advance(round + 1, {}, 0, adopts=False)
+        following = self.course.step()
+        for name, step in steps.items():
+            self._mix(name, step, following, uphill)
+        self._mix_seconds = (time.perf_counter() - stepped) / max(1, len(learners))
         return plain
 
     def _note_course(self, kind: str, peer: str | None, reason: str) -> None:
@@ -171,7 +174,7 @@ class World:
             self._note(name, Event(round, "adopted", None, catch_up.explain(seat.away)))
         seat.away, seat.mixed = 0, step.round - 1
 
-    def _mix(self, name: str, step: Step, uphill: Tensor) -> None:
+    def _mix(self, name: str, step: Step, following: Step | None, uphill: Tensor) -> None:
         speakers = self._speakers(name, step.round)
         halves = self._halves(name, speakers, uphill)
         virtual = {peer: member for peer, member in speakers.items() if member != peer}
@@ -179,7 +182,6 @@ class World:
             peer: 0 if member in self._liars else step.round - self.seats[member].round
             for peer, member in speakers.items()
         }
-        following = step if step.round < self.horizon.last_round else None
         self.seats[name].mix(step, Decision([], lags, virtual, [], following), halves)
 
     def _speakers(self, name: str, round: int) -> dict[str, str]:
