@@ -7,7 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
+from phalanx import Task
+from phalanx.learning.algorithms.own_loop import OwnLoop
+from phalanx.run.config import Training
 from phalanx.training.rehearsal import Rehearsal
 
 INPUTS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
@@ -25,10 +29,11 @@ LOOPS = {
 }
 
 
-def train(last, loss, steps, watched=True, before=lambda model: None, after=lambda model: None):
+def train(last, loss, steps, watched=True, before=lambda model: None, after=lambda model: None, told=False):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 3), last)
-    optimizer, rehearsal = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9), Rehearsal(model, None)
+    learner = OwnLoop(Task(model, TensorDataset(INPUTS, LABELS)), Training(), [0]) if told else None
+    optimizer, rehearsal = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9), Rehearsal(model, learner)
     if watched:
         rehearsal.watch()
     for _ in range(steps):
@@ -53,14 +58,14 @@ def test_it_takes_the_steps_that_the_loop_would_have(loop):
     torch.testing.assert_close(model.state_dict(), train(*LOOPS[loop], steps=15, watched=False)[0].state_dict())
 
 
-def test_it_clips_the_gradient_as_the_loop_did():
+def test_given_a_loss_it_clips_the_gradient_as_the_loop_did():
     def clip(model):
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
-    model, rehearsal = train(*LOOPS["summed"], steps=5, before=clip)
+    model, rehearsal = train(*LOOPS["cross-entropy"], steps=5, before=clip, told=True)
     for _ in range(10):
         rehearsal.step()
-    plain = train(*LOOPS["summed"], steps=15, watched=False, before=clip)[0]
+    plain = train(*LOOPS["cross-entropy"], steps=15, watched=False, before=clip)[0]
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
