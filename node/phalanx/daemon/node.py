@@ -20,7 +20,7 @@ from phalanx.daemon.monitor import Monitor
 from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
 from phalanx.learning import generators
-from phalanx.learning.algorithms.private import PrivateDsgd
+from phalanx.learning.algorithms.private import Private
 from phalanx.learning.evaluation import PROGRESS_ROWS, Score
 from phalanx.learning.learner import Learner
 from phalanx.protocol import handshake
@@ -91,6 +91,7 @@ class Node:
         """The rounds for which this site has steps of its own, once that is known."""
         self._hooks, self._loop = hooks or Hooks(), loop or background.loop()
         self._started = False
+        self._budget_spent_at: int | None = None
         with ExitStack() as held:
             if folder:
                 held.enter_context(lock.occupy(folder))
@@ -110,7 +111,9 @@ class Node:
             torch.manual_seed(run.seed << 16 | run.members.index(self.name))  # Each node has its own dropout.
             if saved:
                 generators.restore(saved.tensors, learner.model.device)
-        self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, PrivateDsgd) else None
+        self._ledger = Ledger(learner, folder and folder / "privacy.json") if isinstance(learner, Private) else None
+        for line in self._ledger.statement() if self._ledger else ():
+            log.info("%s", line)
         self.round = self._horizon = saved.round if saved else 0
         setup = Setup(
             self.name,
@@ -158,8 +161,9 @@ class Node:
         assert step
         if self._folder and step.round < step.horizon:
             self._folder.offer(step.round)
-        if self._ledger and step.trains:
-            self._ledger.spend()
+        if self._ledger and step.trains and not self._ledger.spend():
+            step = step._replace(trains=False)
+            self._note_budget_spent(step.round)
         if step.duties and self.config.network.wait == "all":
             self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
@@ -255,6 +259,12 @@ class Node:
             if order.state == "finished":
                 self.round = self._horizon = max(min(self.round + 1, self._horizon), self.rounds or 0)
 
+    def _note_budget_spent(self, round: int) -> None:
+        if self._budget_spent_at is None:
+            self._budget_spent_at = round
+            reason = "another step would exceed privacy.epsilon, so it only mixes, and the model may forget its data"
+            self.record(Event(round, "budget-spent", None, reason))
+
     def _do(self, chore: Chore) -> None:
         match chore:
             case Apply(frames):
@@ -314,6 +324,7 @@ class Node:
             self.timing.rounds_per_second,
             self.timing.longest,
             self.communicator.links.bytes_sent,
+            self._budget_spent_at,
         )
         if self._folder and self._started:
             results.write(self._folder.path, self.config, self.trainer.node, result)
