@@ -2,6 +2,7 @@
 
 import pytest
 
+from phalanx.protocol.work import Step
 from tests.protocol.world import World
 
 MILLION = 1_000_000
@@ -61,3 +62,15 @@ def test_a_frozen_member_is_sent_one_window_and_no_more():
     before = world.carried["node-0", "node-3"]
     world.run_for(19)
     assert world.carried["node-0", "node-3"] - before < (world.sizes.window + 0.1) * MILLION
+
+
+def test_a_member_that_ignores_the_window_loses_its_link():
+    world = World(2, step=10)
+    world.run_for(1)
+    node, other = world.actors.values()
+    other.step = Step(0, True, 100)
+    for sequence in range(1, world.sizes.window + 2):
+        assert not world.events
+        for message in other.pack("node-1", sequence, sequence - 1, sequence).messages:
+            node.act(node.hear, ("node-1", message))
+    assert "not yet used" in world.events[0][1].reason

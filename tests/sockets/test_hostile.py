@@ -114,10 +114,9 @@ async def suffer(sites, messages, *overrides):
         (full() + change(2) + change(2), "builds on 1, but 2 came last"),
         (full() + change(3), "builds on 2, but 1 came last"),
         ([bytes(wire.MAX_MESSAGE_BYTES + 1), b""], "closed"),
-        (full(99) + [change(sequence, round=99)[0] for sequence in range(2, 2000)], "not yet used"),
         ([wire.pack_part(bytes(600_000), last=False)] * 2, "too long"),
     ],
-    ids=["long", "short", "garbage", "empty", "repeated", "skipped", "oversized", "flood", "parts"],
+    ids=["long", "short", "garbage", "empty", "repeated", "skipped", "oversized", "parts"],
 )
 async def test_a_malformed_frame_costs_its_sender_the_link(sites, messages, cause):
     seen = await suffer(sites, lambda: messages)
@@ -186,6 +185,13 @@ async def test_frames_in_another_members_name_are_ignored(sites):
 async def test_a_flood_does_not_stall_the_run(sites, flood):
     seen = await suffer(sites, lambda: itertools.chain(full(99), flood()))
     assert not seen.saw("suspected")
+
+
+async def test_changes_beyond_the_window_stall_nothing_and_cost_at_most_the_link(sites):
+    seen = await suffer(
+        sites, lambda: itertools.chain(full(99), (change(each, round=99)[0] for each in range(2, 10**5)))
+    )
+    assert all("not yet used" in event.reason for event in seen.saw("suspected"))
 
 
 async def test_a_stream_that_is_never_read_blocks_nothing(sites):

@@ -14,7 +14,7 @@ class Admission:
         self.refusals: dict[str, str] = {}
         """Why each member that answers cannot have a link."""
         self.loop_steps: dict[str, int] = {}
-        """The steps that each member's own loop plans. It is replaced whole, so that any thread may read it."""
+        """The steps that each member's own loop plans."""
         self._name, self._hello, self._record = name, hello, record
         self._processes: dict[str, int] = {}
         self._rivals: dict[str, int] = {}
