@@ -80,6 +80,8 @@ class Peer:
         self._node, self._learner, self._rehearsal, self._listen = node, learner, rehearsal, listen
         self._entered = False
         self._undone = self._steps = 0
+        self._may_rehearse = not horizon.obstacle(node.config, node.name)
+        learner.find_optimizer = rehearsal.optimizer
         learner.hand_back()
 
     @property
@@ -119,8 +121,7 @@ class Peer:
             self._node.abandon()
             raise
         self._entered = True
-        if not horizon.obstacle(self._node.config, self._node.name):
-            self._rehearsal.watch()
+        self._rehearsal.watch(lessons=self._may_rehearse)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
@@ -164,7 +165,7 @@ class Peer:
         if self._steps > planned or not node.step:
             return
         due = self._steps * min(node.step.longest_loop, horizon.OPEN_STRETCH * planned) // planned
-        while node.step and node.round < due and not self._rehearsal.obstacle():
+        while node.step and node.round < due and self._may_rehearse and not self._rehearsal.obstacle():
             self._rehearsal.step(at_mean_rate=False)
             self._round()
 

@@ -27,6 +27,8 @@ class Seat:
     """A member's trainer, and what its neighbours have received of it and of its agents."""
 
     trainer: Trainer
+    moments: dict[str, bytes]
+    """The latest second moment of each sender. All seats share it."""
     sent: dict[str, Tensor] = field(default_factory=dict)
     encoders: dict[str, Encoder] = field(default_factory=dict)
     round: int = 0
@@ -41,6 +43,7 @@ class Seat:
         learner, codec = self.trainer.learner, self.trainer.codec(step)
         start = None if step.round else learner.model.clone()
         halves, self.round, self.mixed = self.trainer.step(step), self.mixed + 1, step.round
+        self.moments.update(self.trainer.moments())
         layout, self.sent = Layout(len(learner.model), learner.flat.size), {}
         self.encoders = {
             sender: self.encoders.get(sender) or Encoder(layout, learner.model.device, start) for sender in halves
@@ -53,7 +56,7 @@ class Seat:
                 self.encoders[sender].encode(half, codec)
 
     def mix(self, step: Step, decision: Decision, halves: dict[str, Tensor]) -> None:
-        self.trainer.mix(step, decision, halves, self.sent)
+        self.trainer.mix(step, decision, halves, self.sent, self.moments)
 
 
 class World:
@@ -66,7 +69,7 @@ class World:
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
         self._lying_since: dict[tuple[str, str], int] = {}
         """By lost peer and attacker: the round in which the attacker became the peer's host."""
-        self._start = SameStart()
+        self._start, self.moments = SameStart(), dict[str, bytes]()
         self.seats = {name: self._seat(name) for name in run.members}
         for name, seat in self.seats.items():
             if will := seat.trainer.factory.will():
@@ -83,7 +86,10 @@ class World:
         flips = run.attack.kind == attacks.LABEL_FLIP and name not in self.honest
         learner = make_learner(run, name, attacks.simple.flipped if flips else None)
         self._start.require(name, learner)
-        return Seat(Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create))
+        return Seat(
+            Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create),
+            self.moments,
+        )
 
     def play(self, round: int) -> None:
         self.plan.advance(round)

@@ -22,6 +22,7 @@ STEPS_PER_EDGE = 1.5
 """Through its edge, a neighbour can move the node this many of the node's own steps. Light edges need long offsets."""
 WIDENING = 6.0
 """The radius is 1 + WIDENING / k median distances: the fewer the sites, the less their median says."""
+SETTLED_ROOM = 0.2
 LEAST_FOR_COLLUSION = 4
 """With fewer neighbours, any two that agree are the majority."""
 
@@ -56,13 +57,17 @@ class RemoveThenClipPlus(Rule):
             return Weighing(around.weights * shrink, shrink)
         books = WorkBooks(self.memory, around, self.delta_max)
         trust = books.trust(budget)  # Step 2
-        if self._at_ease(around, trust):
+        centre = None
+        if not self.occasion.drifted and self._at_ease(around, trust):
             shares, kept = around.weights, trust
         else:
             cloud = Cloud(around, shrink)
             trust *= self._doubt_colluders(around, cloud, trust, shrink, budget)
-            shares, kept = self._clip(around, trust, *self._remove(around, cloud, trust, budget))
+            centre, distances, radius = self._remove(around, cloud, trust, budget)
+            shares, kept = self._clip(around, trust, centre, distances, radius)
         shares = shares * shrink * pull.discounts(self.memory, around, budget)
+        if self.occasion.drifted and centre is not None:
+            shares = _reach(around, shares, centre * shrink)
         books.enter(shares, shrink, trust)
         return Weighing(shares, kept * shrink)
 
@@ -112,6 +117,10 @@ class RemoveThenClipPlus(Rule):
     def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
         """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
         kept = trust * clip(distances, radius * (1.0 + around.virtual))
+        if (
+            self.occasion.settling
+        ):  # There is nothing left to learn from an outlier, and even a clipped one keeps sites apart.
+            kept *= distances <= radius
         shares = around.weights * kept
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
 
@@ -127,7 +136,18 @@ class RemoveThenClipPlus(Rule):
 
     def _room(self, around: Geometry) -> float:
         """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""
-        return float(_widening(around) * self.memory.get("step", 0.0))
+        return float(_widening(around) * self.memory.get("step", 0.0)) * (
+            SETTLED_ROOM if self.occasion.settling else 1.0
+        )
+
+
+def _reach(around: Geometry, shares: Array, centre: Array) -> Array:
+    """`shares`, with as much of `centre` added as takes the node level with it.
+
+    Local steps undo whatever pull is left over, so a liar or an absentee that weakens the mixing slows training down.
+    """
+    along = around.gram @ centre
+    return shares + centre * min(1.0, max(0.0, 1 - float(along @ shares) / (float(along @ centre) + TINY)))
 
 
 def _widening(around: Geometry) -> float:

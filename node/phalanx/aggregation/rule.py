@@ -49,13 +49,15 @@ class Geometry(NamedTuple):
     """‖x − h‖, the length of the node's own step, if known."""
     pull: Array
     """(k,): ⟨u_j, x − h⟩, positive for a neighbour that pulls against that step."""
+    carried: Array | None = None
+    """(k + 2,): if outer momentum has also moved the model, by p: ⟨u_j, p⟩, then ⟨x − h, p⟩, then ⟨p, p⟩."""
 
     @classmethod
     def of(cls, neighbours: Sequence[Neighbour], gram: Array) -> "Geometry":
-        """`gram` is of the neighbours' offsets and then, if it is known, of x − h."""
+        """`gram` is of the neighbours' offsets and then, as far as they are known, of x − h and of p."""
         names, _, weights, virtual, outside, lags = zip(*neighbours, strict=True)
         count, lengths = len(names), np.sqrt(gram.diagonal())
-        step, pull = (float(lengths[-1]), gram[-1, :-1]) if len(gram) > count else (None, np.zeros(count))
+        step, pull = (float(lengths[count]), gram[count, :count]) if len(gram) > count else (None, np.zeros(count))
         return cls(
             list(names),
             np.array(weights),
@@ -66,6 +68,7 @@ class Geometry(NamedTuple):
             lengths[:count],
             step,
             pull,
+            gram[-1] if len(gram) > count + 1 else None,
         )
 
     def with_node(self) -> tuple[Array, Array]:
@@ -92,6 +95,17 @@ class Models(NamedTuple):
     """A model's loss on the node's current batch, if it has one."""
 
 
+class Occasion(NamedTuple):
+    """What kind of round it is. A rule may ignore it."""
+
+    carried: Tensor | None = None
+    """What outer momentum added to the model just before the node's step."""
+    drifted: bool = False
+    """Whether all sites hear each other, and have each taken several steps since they last did."""
+    settling: bool = False
+    """Whether all sites hear each other, and have already mixed with no step, so that honest ones nearly agree."""
+
+
 class Rule:
     """One node's rule. Override `weigh`, or `apply` if the result is not a weighted sum of the models."""
 
@@ -102,6 +116,7 @@ class Rule:
         self.delta_max = delta_max
         self.memory: dict[str, Any] = {}
         """The few numbers that must survive a restart, as JSON values."""
+        self.occasion = Occasion()
 
     def weigh(self, around: Geometry) -> Weighing:
         """Decide on each neighbour's share. There is at least one neighbour."""
@@ -130,10 +145,12 @@ class Rule:
             out.copy_(own)
             return {}
         halves = [neighbour.half for neighbour in neighbours]
-        offsets = Offsets(own, halves if before is None else [*halves, before])
+        carried = self.occasion.carried
+        moves = [] if before is None else [before] if carried is None else [before, own + carried]
+        offsets = Offsets(own, halves + moves)
         gram = offsets.gram(self.angles)
         if not all(finite := np.isfinite(gram.diagonal()).tolist()):
-            sound = list(compress(neighbours, finite)) if before is None or finite[-1] else []
+            sound = list(compress(neighbours, finite)) if all(finite[len(halves) :]) else []
             return dict.fromkeys(each.name for each in neighbours) | self.mix(own, sound, before, out, loss)
         around = Geometry.of(neighbours, gram)
         return dict(

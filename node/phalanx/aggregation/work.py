@@ -77,7 +77,11 @@ class WorkBooks:
             return
         own = float(around.step**2 - around.pull @ shares)  # ⟨h − x, Δx⟩
         along = around.gram @ shares - around.pull  # ⟨u_j, Δx⟩: what neighbour j does beyond that
-        moved = abs(float(shares @ along) + own)  # ‖Δx‖²
+        ahead = 0.0  # ⟨p, Δx⟩, where p is the part of Δx that outer momentum made
+        if (carried := around.carried) is not None:
+            along, own = along + carried[:-2], own - float(carried[-2])
+            ahead = float(shares @ carried[:-2] - carried[-2] + carried[-1])
+        moved = abs(float(shares @ along) + own + ahead)  # ‖Δx‖²
         work = shrink * along
         if any(around.lags):
             # A stale model trails by up to twice its lag in moves. A liar gains a slowdown, not a halt.

@@ -104,7 +104,7 @@ class Node:
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner, self.rounds or 0)
         self.trainer = Trainer(run, graph, self.name, learner, self.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(learner.model, learner.flat.size)
+        self.feeds = Feeds(learner.model, learner.flat.size, learner.moment.size)
         self._folder = Folder(folder, self.trainer, self.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:
@@ -168,7 +168,7 @@ class Node:
             self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
-        parcels = self.feeds.encode(halves, step, self.trainer.codec(step))
+        parcels = self.feeds.encode(halves, step, self.trainer.codec(step), self.trainer.moments())
         offer = Offer(parcels, self.trainer.factory.unfit(), self.trainer.liars)
         self._loop.call_soon_threadsafe(self._send, step.round, offer, self._progress())
         del offer, parcels  # Its frames are as large as the model.
@@ -178,7 +178,7 @@ class Node:
         self.timing.lap("wait", time.perf_counter())
         hooks.phase(step.round, "wait")
         self.feeds.apply(decision.frames)
-        self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent())
+        self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent(), self.feeds.moments)
         hooks.phase(step.round, "mix")
         self._follow(decision.next or Ending("finished", "the last round is over"))
         self.timing.lap("mix", time.perf_counter())

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
+from torch.optim import Optimizer
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
 from phalanx.learning import batches, lazy, packing, parts
 from phalanx.learning.batches import Batch
 from phalanx.learning.flat import FlatModel, like
 from phalanx.learning.local import LocalState
+from phalanx.learning.moments import SharedMoment
 from phalanx.learning.objective import Objective, Outcome
 from phalanx.learning.task import Task
 from phalanx.run.config import Training
@@ -43,6 +45,7 @@ class Learner(ABC):
         may_unfreeze = bool(self.own_loop or task.schedule or task.step)
         self.flat = FlatModel(self.objective, parts.divide(self.objective, task.local, task.unfreezes, may_unfreeze))
         self.local = LocalState(self.flat)
+        self.moment = SharedMoment(self.flat)
         self.model = self.flat.vector
         self.half = self.model.clone()
         self.x, self.h = self.model[: self.flat.size], self.half[: self.flat.size]
@@ -97,9 +100,7 @@ class Learner(ABC):
         local = [each.detach().clone() for each in self.local.moving()] if self.task.local else []
         self.descend()
         self._undo_idle(self.h)
-        if self.stretch != 1:
-            for vector in (self.h,) if self.before is self.x else (self.h, self.before):
-                torch.lerp(self.x, vector, self.stretch, out=vector)
+        self._rescale()
         self.flat.collect_buffers(self.half)
         sound = math.isfinite(self.loss) and math.isfinite(self.half.sum())
         if sound and (not local or all(each.isfinite().all() for each in self.local.moving())):
@@ -116,6 +117,18 @@ class Learner(ABC):
             if index and self._each_step:
                 self._schedule(self._moment + int(index * self.stretch))
             yield index
+
+    def adaptive(self) -> Optimizer | None:
+        """The optimiser whose second moment, if it keeps one, the sites may share."""
+        return None
+
+    def _rescale(self) -> None:
+        """Make the change h − x what it would be with the shared second moment, and with every step taken."""
+        if self.moment.factors is not None:
+            torch.lerp(self.x, self.h, self.moment.factors, out=self.h)
+        if self.stretch != 1:
+            for vector in (self.h,) if self.before is self.x else (self.h, self.before):
+                torch.lerp(self.x, vector, self.stretch, out=vector)
 
     def _schedule(self, moment: int) -> None:
         self.lr = self.training.lr * (self.task.schedule(moment) if self.task.schedule else 1.0)

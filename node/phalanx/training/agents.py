@@ -41,10 +41,17 @@ class Agents:
                 agent.step(step._replace(trains=step.round < step.horizon))
         return {peer: agent.learner.half for peer, agent in self.running.items()}
 
-    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor], sent: Mapping[str, Tensor]) -> None:
+    def mix(
+        self,
+        step: Step,
+        decision: Decision,
+        halves: Mapping[str, Tensor],
+        sent: Mapping[str, Tensor],
+        moments: Mapping[str, bytes],
+    ) -> None:
         for peer, agent in list(self.running.items()):
             with self._guarded(step.round, peer):
-                agent.mix(step._replace(trains=step.round < step.horizon), decision, halves, sent.get(peer))
+                agent.mix(step._replace(trains=step.round < step.horizon), decision, halves, sent.get(peer), moments)
 
     def await_synthesis(self, seconds: float) -> None:
         if self._pending:

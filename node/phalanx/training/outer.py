@@ -2,7 +2,7 @@
 
     y = rule(r, the neighbours' replicas)      r is the site's own replica
     z = r + κ (y − r)
-    x = h + g (y − r) + β (z − last z)
+    x = y + (h − r) + β (z − last z)
 
 κ makes every eigenvalue of the mixing matrix non-negative, and then any β below 1 is stable on any graph.
 Momentum on the remainder h − r would diverge, so it is taken of replicas alone.

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from phalanx.aggregation import adoption, buffers
-from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
+from phalanx.aggregation.rule import Neighbour, Occasion, Rule, Verdicts
 from phalanx.learning.learner import Learner
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
 from phalanx.run.topology import SLACK, Topology, most_liars
 from phalanx.training import outer
 from phalanx.training.codec import is_coarse
+from phalanx.training.moment_exchange import MomentExchange
 from phalanx.training.quantisers import QUANTISERS
 
 SAY_DECAY = 0.95
@@ -47,6 +48,7 @@ class Participant:
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
         self.outer = outer.OuterMomentum()
+        self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
         self._position = 0
         """The last step that the schedule has been asked about."""
@@ -62,6 +64,12 @@ class Participant:
             self._note_unsound(step.round, None, "its own loss or step is not finite, so it keeps its last good model")
         elif self._run.aggregation.raise_delta:
             self._review_budget(step.round)
+        self.moments.offer(step)
+
+    @property
+    def liars(self) -> int:
+        """How many neighbours the rule allows to be lying."""
+        return most_liars([self._weight] * len(self.neighbours), self.rule.delta_max)
 
     def adopt(self, halves: Sequence[Tensor]) -> None:
         adoption.adopt(self.learner.model, halves)
@@ -72,8 +80,15 @@ class Participant:
         self.outer.forget()
         self.unsent = None
 
-    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor], sent: Tensor | None = None) -> None:
-        """Aggregate the neighbours among `halves`. `sent` is the replica that they have of this participant."""
+    def mix(
+        self,
+        step: Step,
+        decision: Decision,
+        halves: Mapping[str, Tensor],
+        sent: Tensor | None,
+        moments: Mapping[str, bytes],
+    ) -> None:
+        """Aggregate the neighbours among `halves` and `moments`. `sent` is their replica of this participant."""
         learner, round, resting = self.learner, step.round, not step.trains
         lags, virtual, last = decision.lags, decision.virtual, decision.next is None
         # A host speaks for its agents, so one that has lost its own say gets none through them.
@@ -92,6 +107,8 @@ class Participant:
             self._mix_buffers(halves, verdicts, resting)
         if not resting:
             self._keep_score(round, verdicts, virtual)
+            heard = (name for name, kept in verdicts.items() if kept and name not in self.distrusted)
+            self.moments.hear((moments[name] for name in heard if name in moments), self.liars)
         if last and (sound := [each.half for each in neighbours if verdicts.get(each.name) is not None]):
             distances = sorted(float(learner.h.dist(row) / learner.h.norm()) for row in sound)
             self.disagreement = distance if math.isfinite(distance := distances[(len(sound) - 1) // 2]) else None
@@ -126,29 +143,29 @@ class Participant:
         """The formulas are those at the top of outer.py. With int8 and one local step they come to x = rule(h)."""
         learner, closing, codec = self.learner, step.round >= step.horizon, step.codec or self._run.network.codec
         x, h, final = learner.x, learner.h, closing and following is None
-        laziness, gain, self.unsent = 1 / (1 - min(0.0, self._graph.spectrum[0])), 1.0, None
+        self.unsent = None
         if sent is not None and (is_coarse(codec) or final):
             # All sites then mix the same values. In the end they drop the rest, and so leave with one model.
             unsent = h - sent[: len(h)]
             learner.before.sub_(unsent)
             h.copy_(sent[: len(h)])
             if not final:
-                self.unsent, gain = unsent, QUANTISERS[codec].gain * laziness
+                self.unsent = unsent.mul_(QUANTISERS[codec].keeps)
+        complete, several = self._graph.complete, step.trains and learner.steps * learner.stretch > 1
+        drifted = complete and several and learner.outer_momentum
+        self.rule.occasion = Occasion(self.outer.carried, drifted, complete and step.round > step.horizon)
         # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
         verdicts = learner.mix(self.rule, neighbours) if step.trains else Learner.mix(learner, self.rule, neighbours)
-        if closing and self._graph.complete:
+        if closing and complete and len(neighbours) < len(self.neighbours):
             # The weight of those who are absent would otherwise stay with the site, and slow the last rounds down.
-            gain *= (1 + len(self.neighbours)) / (1 + len(neighbours))
+            torch.lerp(h, x, (1 + len(self.neighbours)) / (1 + len(neighbours)), out=x)
         beta = self._momentum(step, following)
-        z = None if beta is None else torch.lerp(h, x, laziness)
-        if gain != 1:
-            torch.lerp(h, x, gain, out=x)
-        if self.unsent is not None:
-            x.add_(self.unsent)
-        if z is None or beta is None:
+        if beta is None:
             self.outer.forget()
         else:
-            self.outer.push(x, z, step.round, beta)
+            self.outer.push(x, torch.lerp(h, x, 1 / (1 - min(0.0, self._graph.spectrum[0]))), step.round, beta)
+        if self.unsent is not None:
+            x.add_(self.unsent)
         return verdicts
 
     def _momentum(self, step: Step, following: Step | None) -> float | None:
@@ -163,7 +180,7 @@ class Participant:
     def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
         learner, heard = self.learner, {name: kept for name, kept in verdicts.items() if kept}
         shares = [self._weight * kept for kept in heard.values()]
-        liars = most_liars([self._weight] * len(self.neighbours), self.rule.delta_max)
+        liars = self.liars
         for name, span in learner.flat.buffers.items():
             own = learner.half[span]
             # A buffer that this node's own data never moves is a constant, and nobody else may move it.

@@ -67,13 +67,18 @@ class Rehearsal:
         """The length of the longest gradient that the optimiser was given, which is the limit if the loop clips."""
         self._clips = False
         self._replayed = 0
-        self._stepping = False
+        self._stepping = self._overruled = False
 
-    def watch(self) -> None:
+    def optimizer(self) -> Optimizer | None:
+        """The loop's optimiser, if it has the last word. Otherwise its state may hold what the loop means to hide."""
+        return None if self._overruled else self._optimizer
+
+    def watch(self, lessons: bool = True) -> None:
+        """Without `lessons` it keeps none of the loop's batches, and only finds the optimiser."""
         _WATCHED[self._model] = self
         self._hooks.callback(_WATCHED.pop, self._model)
         self._hooks.enter_context(self._probe.register_post_accumulate_grad_hook(self._note_gradient))
-        if not self._told and not isinstance(self._model, torch.jit.ScriptModule):
+        if lessons and not self._told and not isinstance(self._model, torch.jit.ScriptModule):
             self._hooks.enter_context(self._model.register_forward_hook(_after_forward, with_kwargs=True))
 
     def close(self) -> None:
@@ -81,7 +86,7 @@ class Rehearsal:
 
     def note_exchange(self) -> None:
         if self._stepped is not None and not self._stepped.equal(self._probe):
-            self._objection = "the loop changes the model after its optimiser's step"
+            self._objection, self._overruled = "the loop changes the model after its optimiser's step", True
         self._stepped, self._steps = None, self._steps + 1
         for index, group in enumerate(self._optimizer.param_groups if self._optimizer else ()):
             mean = self._rates.get(index, float(group["lr"]))

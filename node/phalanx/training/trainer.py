@@ -16,7 +16,7 @@ from phalanx.learning.task import Task
 from phalanx.protocol.messages import FINE
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
-from phalanx.run.topology import Topology, most_liars
+from phalanx.run.topology import Topology
 from phalanx.training.agent_factory import AgentFactory
 from phalanx.training.agents import Agents
 from phalanx.training.codec import is_coarse
@@ -56,7 +56,7 @@ class Trainer:
 
     @property
     def liars(self) -> int:
-        return most_liars([self.graph.weight] * len(self.node.neighbours), self.node.rule.delta_max)
+        return self.node.liars
 
     def codec(self, step: Step) -> str:
         """The codec of this round's frames. A few bits would leave most of an adopted model's jump unsent."""
@@ -69,8 +69,23 @@ class Trainer:
         self.node.step(step)
         return halves | {self.node.name: self.learner.half}
 
-    def mix(self, step: Step, decision: Decision, halves: Mapping[str, Tensor], sent: Mapping[str, Tensor]) -> None:
-        """`halves` are those of the senders that `decision` names, and `sent` the replicas of those that live here."""
+    def moments(self) -> dict[str, bytes]:
+        """The second moments that go with this round's half-steps, by sender."""
+        here = *self.agents.running.values(), self.node
+        return {each.name: each.moments.outgoing for each in here if each.moments.outgoing}
+
+    def mix(
+        self,
+        step: Step,
+        decision: Decision,
+        halves: Mapping[str, Tensor],
+        sent: Mapping[str, Tensor],
+        moments: Mapping[str, bytes],
+    ) -> None:
+        """`halves` are those of the senders that `decision` names, and `sent` the replicas of those that live here.
+
+        `moments` are the latest second moments that have been heard, by sender.
+        """
         self._adopted = bool(decision.leaders)
         if decision.leaders:
             self.node.adopt([halves[name] for name in decision.leaders])
@@ -86,8 +101,9 @@ class Trainer:
             decision = decision._replace(virtual=decision.virtual | dict.fromkeys(here, self.node.name))
             here[self.node.name] = self.learner.half
             halves = {**halves, **{name: sent.get(name, half) for name, half in here.items()}}
-            self.agents.mix(step, decision, halves, sent)
-        self.node.mix(step, decision, halves, sent.get(self.node.name))
+            moments = {**moments, **self.moments()}
+            self.agents.mix(step, decision, halves, sent, moments)
+        self.node.mix(step, decision, halves, sent.get(self.node.name), moments)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A copy of all that is needed to go on: tensors, and JSON values."""

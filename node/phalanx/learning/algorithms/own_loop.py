@@ -1,9 +1,10 @@
 """The learner behind `phalanx.join`: the user's loop has taken the step before Phalanx hears of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch.optim import Optimizer
 
 from phalanx.learning.learner import Learner
 from phalanx.learning.task import Task
@@ -16,6 +17,10 @@ class OwnLoop(Learner):
     def __init__(self, task: Task, training: Training, seed: Sequence[int]) -> None:
         super().__init__(task, training, seed)
         self._mixed = self.model.clone()
+        self.find_optimizer: Callable[[], Optimizer | None] = lambda: None
+
+    def adaptive(self) -> Optimizer | None:
+        return self.find_optimizer()
 
     def descend(self) -> None:
         self._collect()
@@ -24,6 +29,7 @@ class OwnLoop(Learner):
 
     def step(self, round: int = 0, position: int | None = None) -> bool:
         self.descend()
+        self._rescale()
         self.flat.collect_buffers(self.half)
         if not (sound := math.isfinite(self.half.sum())):
             self.rest()

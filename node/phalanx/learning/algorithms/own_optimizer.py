@@ -52,6 +52,9 @@ class OwnOptimizer(InPlace):
             for group, rate in scaled:
                 group["lr"] = rate
 
+    def adaptive(self) -> Optimizer:
+        return self.optimizer
+
     def _admit_unfrozen(self) -> None:
         if woken := sorted(index for index in self._waiting if self.flat.parameters[index].requires_grad):
             self._waiting.difference_update(woken)

@@ -6,7 +6,7 @@ from phalanx.training.quantisers.rotated import Rotated
 
 QUANTISERS: dict[str, Quantiser] = {
     "int8": Int8(),
-    "int4": Rotated(bits=4, spacing=0.335, gain=1.0),
-    "int2": Rotated(bits=2, spacing=0.996, gain=1.0),
-    "int1": Rotated(bits=1, spacing=1.596, gain=0.7),
+    "int4": Rotated(bits=4, spacing=0.335, keeps=1.0),
+    "int2": Rotated(bits=2, spacing=0.996, keeps=1.0),
+    "int1": Rotated(bits=1, spacing=1.596, keeps=0.8),
 }

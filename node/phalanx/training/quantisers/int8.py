@@ -7,7 +7,7 @@ from phalanx.training.quantisers.quantiser import LEAST_SCALE
 
 class Int8:
     bits = 8
-    gain = 1.0
+    keeps = 1.0
 
     def write(self, change: Tensor, codes: Tensor, scales: Tensor, sequence: int) -> None:
         # Dividing by 126 leaves room for rounding the scale down to bfloat16.

@@ -18,8 +18,8 @@ class Quantiser(Protocol):
     """
 
     bits: int
-    gain: float
-    """The share of the way to the neighbours that a site can go without its own rounding errors growing."""
+    keeps: float
+    """The share of its unsent remainder that a site can keep without the errors growing from round to round."""
 
     def write(self, change: Tensor, codes: Tensor, scales: Tensor, sequence: int) -> None:
         """Fill in `codes` and `scales` for the frame with this sequence number."""

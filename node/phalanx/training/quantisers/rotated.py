@@ -20,7 +20,7 @@ class Rotated:
     bits: int
     spacing: float
     """Between the grid's points, as a multiple of the block's root mean square."""
-    gain: float
+    keeps: float
 
     def write(self, change: Tensor, codes: Tensor, scales: Tensor, sequence: int) -> None:
         rotation, top = _rotation(sequence, change.device), 2**self.bits - 1
