@@ -105,7 +105,7 @@ class Node:
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(learner.model, learner.flat.size)
+        self.feeds = Feeds(learner.model, learner.flat.size, learner.moment.size)
         self._folder = Folder(folder, self.trainer, logbook.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:
@@ -188,7 +188,7 @@ class Node:
         logbook.timing.lap("wait", time.perf_counter())
         self._hooks.phase(step.round, "wait")
         self.feeds.apply(decision.frames)
-        self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent())
+        self.trainer.mix(step, decision, self.feeds.halves(decision.lags), self.feeds.sent(), self.feeds.moments)
         self._hooks.phase(step.round, "mix")
         self._follow(decision.next or Ending("finished", "the last round is over"))
         logbook.end_round(step)
@@ -256,7 +256,7 @@ class Node:
         trainer, began = self.trainer, time.perf_counter()
         halves = self._hooks.outgoing(trainer, self.feeds, trainer.step(step))
         stepped = time.perf_counter()
-        parcels = self.feeds.encode(halves, step, trainer.codec(step))
+        parcels = self.feeds.encode(halves, step, trainer.codec(step), trainer.moments())
         work = time.perf_counter() - stepped + self.logbook.timing.last["mix"]
         return Offer(parcels, trainer.factory.unfit(), trainer.liars, (stepped - began) / (step.local_steps or 1), work)
 
