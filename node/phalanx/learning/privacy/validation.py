@@ -45,5 +45,7 @@ def _unfit(layer: nn.Module) -> bool:
         return layer.max_norm is not None
     if isinstance(layer, nn.MultiheadAttention):
         return False  # Opacus objects only because its hooks cannot follow it, and `vmap` can.
+    if not any(each.requires_grad for each in layer.parameters()):
+        return False
     validator = ModuleValidator.VALIDATORS.get(type(layer))
-    return bool(validator and any(each.requires_grad for each in layer.parameters()) and validator(layer))
+    return type(layer) is nn.GRU or bool(validator and validator(layer))  # Older releases of Opacus miss a GRU.
