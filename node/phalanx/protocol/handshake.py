@@ -9,7 +9,7 @@ from phalanx.run.config import Run
 from phalanx.run.topology import Topology
 from phalanx.v1 import peer_pb2 as pb
 
-PROTOCOL = 3
+PROTOCOL = 2
 
 
 def hello(run: Run, graph: Topology, name: str, certificates: Mapping[str, bytes], own: pb.Hello) -> pb.Hello:
