@@ -116,7 +116,7 @@ async def suffer(sites, messages, *overrides):
         (full() + change(2) + change(2), "builds on 1, but 2 came last"),
         (full() + change(3), "builds on 2, but 1 came last"),
         ([bytes(wire.MAX_MESSAGE_BYTES + 1), b""], "closed"),
-        ([wire.pack_part(bytes(600_000), last=False)] * 2, "too long"),
+        ([wire.pack_part(bytes(600_000), last=False)] * 3, "too long"),
     ],
     ids=["long", "short", "garbage", "empty", "repeated", "skipped", "oversized", "parts"],
 )

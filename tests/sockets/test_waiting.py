@@ -24,7 +24,7 @@ async def throttle(reader, writer, bytes_a_second):
 
 
 async def test_a_chunk_that_outlasts_the_deadline_raises_no_suspicion(sites):
-    run = sites(NAMES[:2], blobs(1, hidden=9000) + "mixing_rounds = 0\n")  # The one frame has 400 kB.
+    run = sites(NAMES[:2], blobs(1, hidden=36_000) + "mixing_rounds = 0\n")  # The one frame has 400 kB.
     host, port = run.addresses["bob"].split(":")
 
     async def relay(reader, writer):
