@@ -126,7 +126,7 @@ class Training(Section):
     local_steps: Count | None = None
     """Steps per round. Left out: 1 for dsgd and adpsgd, and 5 for the others."""
     outer_momentum: float | None = Field(default=None, ge=0, lt=1)
-    """Momentum across rounds; 0 for none. Left out: up to 0.8, as the local steps and the algorithm allow."""
+    """Momentum across rounds; 0 for none. Left out: up to 0.9 with several local steps, while it helps."""
     share_moments: bool = True
     """Whether sites agree on the second moment of Adam and its kin, which skewed data needs."""
     coupling: float = Field(default=1.0, gt=0)

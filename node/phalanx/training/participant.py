@@ -47,7 +47,7 @@ class Participant:
         """In the last round, the distance to the median neighbour as a share of the model's length."""
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
-        self.outer = outer.OuterMomentum()
+        self.outer = outer.OuterMomentum(adapts=run.training.outer_momentum is None)
         self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
         self._position = 0
@@ -174,7 +174,7 @@ class Participant:
         if following is None or left <= 0 or not self.neighbours or not (learner.outer_momentum or fixed):
             return None
         now, then = ((each.local_steps or learner.usual_steps) * each.stretch for each in (step, following))
-        beta = outer.default_momentum(then, left) if fixed is None else fixed
+        beta = outer.most_momentum(then, left) if fixed is None else fixed
         return beta * min(1.0, then / now) or None  # A long round's velocity would swamp a short one.
 
     def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:

@@ -8,5 +8,5 @@ QUANTISERS: dict[str, Quantiser] = {
     "int8": Int8(),
     "int4": Rotated(bits=4, spacing=0.335, keeps=1.0),
     "int2": Rotated(bits=2, spacing=0.996, keeps=1.0),
-    "int1": Rotated(bits=1, spacing=1.596, keeps=0.8),
+    "int1": Rotated(bits=1, spacing=1.596, keeps=0.85),
 }
