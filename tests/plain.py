@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from phalanx import NodeInfo
+
 
 class Momentum(torch.optim.Optimizer):
     """The run file's update, written out."""
@@ -63,3 +65,26 @@ def pooled(tasks, loss_of, rounds, training):
 
     streams = [endless(task.train) for task in tasks]
     train(tasks[0], loss_of, ([next(stream) for stream in streams] for _ in range(rounds)), training)
+
+
+def step_on_rows(task, optimizer, rows=32):
+    """One step on a random batch of the task's training tensors."""
+    inputs, labels = task.train[torch.randint(len(task.train), (rows,))]
+    optimizer.zero_grad()
+    task.loss(task.model(inputs), labels).backward()
+    optimizer.step()
+
+
+def accuracy(task):
+    inputs, labels = task.test.tensors
+    return float((task.model(inputs).argmax(1) == labels).float().mean())
+
+
+def pooled_accuracy(build, steps, seed=0):
+    """What one site with all the rows reaches with the task's own optimiser."""
+    torch.manual_seed(seed)
+    task = build(NodeInfo("pooled", 0, 1))
+    optimizer = task.optimizer(task.model.parameters())
+    for _ in range(steps):
+        step_on_rows(task, optimizer)
+    return accuracy(task)

@@ -1,6 +1,7 @@
 """Tasks as users write them."""
 
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
 
@@ -110,3 +111,16 @@ def shared_class(node):
     labels = (torch.arange(32) >= (32 if node.index == 2 else 4)).long()
     inputs = torch.randn(32, 8, generator=torch.Generator().manual_seed(node.index)) / 4 + labels[:, None]
     return phalanx.Task(model=nn.Linear(8, 2), train=TensorDataset(inputs, labels), test=None)
+
+
+def adaptive_digits(node, lr=1e-3):
+    """The digits, sorted by label, under AdamW."""
+    images, labels = (torch.tensor(each) for each in load_digits(return_X_y=True))
+    images, tested = images.float() / 16, torch.arange(len(labels)) % 4 == 0
+    own = ~tested & (labels * node.count // 10 == node.index)
+    return phalanx.Task(
+        nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)),
+        TensorDataset(images[own], labels[own]),
+        TensorDataset(images[tested], labels[tested]),
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr),
+    )

@@ -19,8 +19,9 @@ from phalanx.run.limits import MAX_MOMENT_BYTES
 SLOTS = ("exp_avg_sq", "square_avg", "sum", "exp_inf")
 """Where torch's optimisers, and most others, keep their second moment."""
 TINY = 1e-30
-HEADROOM = 4.0
-"""A site's moment counts for at most this many times, per site, the largest that is surely honest."""
+HEADROOM, TRUSTING_HEADROOM = 4.0, 100.0
+"""A site's moment counts for at most this many times, per site, the largest that is surely honest.
+The second is for a site whose rule allows for no liar."""
 MOST_FACTOR = 2.0
 """Per site. A value that one site alone moves needs a factor of 1 per site."""
 MOST_GAIN = 3.0
@@ -90,14 +91,14 @@ class SharedMoment:
 
 
 def pool(summaries: Sequence[bytes], liars: int) -> Tensor:
-    """The mean of the roots, squared, with no value counting for much more than the largest that is left when the liars' are set aside.
+    """The square of the mean root of two summaries or more, each cut to a limit that no liar can raise.
 
     A median would not do: the moment that matters is often that of the one site that holds a class.
     """
     rows = torch.stack([torch.frombuffer(bytearray(each), dtype=torch.bfloat16) for each in summaries])
     rows = rows.float().nan_to_num_(0.0).clamp_(0.0, 1 / TINY)
-    honest = rows.topk(min(liars + 1, len(rows)), dim=0).values[-1]
-    return rows.minimum(HEADROOM * len(rows) * honest).sqrt_().mean(dim=0).square_()
+    honest = rows.topk(max(1, liars) + 1, dim=0).values[-1]
+    return rows.minimum((HEADROOM if liars else TRUSTING_HEADROOM) * len(rows) * honest).sqrt_().mean(dim=0).square_()
 
 
 def _as_matrix(shape: torch.Size) -> tuple[int, int]:

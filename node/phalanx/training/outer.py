@@ -8,6 +8,7 @@
 Momentum on the unsent remainder h − r would diverge, so it is taken of replicas alone.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -48,8 +49,12 @@ class OuterMomentum:
             self.forget()
         if self._last is not None:
             move = torch.sub(z, self._last, out=self._last)
+            if not math.isfinite(move.norm()):  # A rule with no defence has let a huge model in.
+                self.forget()
+                return
             if self._adapts:
-                beta = min(beta, FIRST if self._move is None else max(0.0, CONFIDENCE * _cosine(move, self._move)))
+                limit = FIRST if self._move is None else CONFIDENCE * _cosine(move, self._move)
+                beta = min(beta, max(0.0, limit))
             self._move, self._beta = move, beta
             x.add_(move, alpha=beta)
         self._last, self._round = z, round

@@ -144,7 +144,7 @@ class Participant:
         learner, closing, codec = self.learner, step.round >= step.horizon, step.codec or self._run.network.codec
         x, h, final = learner.x, learner.h, closing and following is None
         self.unsent = None
-        if sent is not None and (is_coarse(codec) or final):
+        if sent is not None and self.neighbours and (is_coarse(codec) or final):
             # All sites then mix the same values. In the end they drop the rest, and so leave with one model.
             unsent = h - sent[: len(h)]
             learner.before.sub_(unsent)
