@@ -77,8 +77,9 @@ class SharedMoment:
     def _moments(self, optimizer: Optimizer) -> Iterator[tuple[int, Tensor, float]]:
         """For each parameter that has one: its index, a copy of its moment as a matrix, and the optimiser's ε."""
         groups = {each: group for group in optimizer.param_groups for each in group["params"]}
+        states = getattr(optimizer, "state", {})  # One that wraps others may have none of its own.
         for index, (parameter, view) in enumerate(zip(self._flat.parameters, self._flat.views, strict=True)):
-            state, group = optimizer.state.get(parameter, {}), groups.get(parameter, {})
+            state, group = states.get(parameter, {}), groups.get(parameter, {})
             slot = next((slot for slot in SLOTS if isinstance(state.get(slot), Tensor)), None)
             if slot is None or not view.numel() or real(state[slot]).shape != view.shape:
                 continue

@@ -7,5 +7,5 @@ Later rounds say little: the models have drifted apart, and the gradients are sm
 """
 MAX_AGE = 30
 """A frame is mixed for at most this many rounds after the one that first used it."""
-MAX_MOMENT_BYTES = 1 << 18
+MAX_MOMENT_BYTES = 1 << 17
 """The most that a frame spends on an optimiser's second moment."""

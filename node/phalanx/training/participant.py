@@ -147,7 +147,7 @@ class Participant:
         if sent is not None and self.neighbours and (is_coarse(codec) or final):
             # All sites then mix the same values. In the end they drop the rest, and so leave with one model.
             unsent = h - sent[: len(h)]
-            learner.before.sub_(unsent)
+            learner.before.sub_(h).add_(sent[: len(h)])
             h.copy_(sent[: len(h)])
             if not final:
                 self.unsent = unsent.mul_(QUANTISERS[codec].keeps)
