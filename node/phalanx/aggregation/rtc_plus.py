@@ -67,7 +67,7 @@ class RemoveThenClipPlus(Rule):
             shares, kept = self._clip(around, trust, centre, distances, radius)
         shares = shares * shrink * pull.discounts(self.memory, around, budget)
         if self.occasion.drifted and centre is not None:
-            shares = _reach(around, shares, centre * shrink)
+            shares = _reach(around, shares, centre * shrink, budget)
         books.enter(shares, shrink, trust)
         return Weighing(shares, kept * shrink)
 
@@ -141,12 +141,15 @@ class RemoveThenClipPlus(Rule):
         )
 
 
-def _reach(around: Geometry, shares: Array, centre: Array) -> Array:
-    """`shares`, with as much of `centre` added as takes the node level with it.
+def _reach(around: Geometry, shares: Array, centre: Array, budget: float) -> Array:
+    """`shares` without those behind the node, as seen from `centre`, or else with enough added to come level with it.
 
     Local steps undo whatever pull is left over, so a liar or an absentee that weakens the mixing slows training down.
     """
     along = around.gram @ centre
+    if (behind := (along < 0) & ~remaining(-along, around.weights, budget)).any():
+        ahead: Array = shares * ~behind / (1 - shares @ behind)
+        return ahead
     return shares + centre * min(1.0, max(0.0, 1 - float(along @ shares) / (float(along @ centre) + TINY)))
 
 
