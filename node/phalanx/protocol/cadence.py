@@ -21,6 +21,8 @@ LEAST_EXCHANGES, MOST_LOCAL_STEPS = 14, 500
 """Within these the model does not suffer, so they are also the most that a liar can bring about."""
 OVERHEAD = 0.25
 """The time that an exchange should take, as a share of that of the steps before it."""
+SPARE_SECONDS = 3.0
+"""All the exchanges together may always take this long. Nobody gains from shortening a run that is over so soon."""
 FEW_STEPS = 16
 """Bits are given up only where they would otherwise call for more local steps than this."""
 SMALL_MODEL = 32_000
@@ -85,7 +87,7 @@ class Cadence:
         """The local steps and the codec that these costs call for."""
 
         def needed(codec: str) -> float:
-            return costs.of_exchange(self._size, codec) / (OVERHEAD * max(costs.step, 1e-6))
+            return costs.of_exchange(self._size, codec) / max(OVERHEAD * costs.step, SPARE_SECONDS / self.steps)
 
         codec = self._fixed_codec or "int8"
         if not self._fixed_codec and self._size > SMALL_MODEL:

@@ -47,7 +47,7 @@ class Participant:
         """In the last round, the distance to the median neighbour as a share of the model's length."""
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
-        self.outer = outer.OuterMomentum()
+        self.outer = outer.OuterMomentum(adapts=run.training.outer_momentum is None)
         self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
         self._position = 0
@@ -144,10 +144,10 @@ class Participant:
         learner, closing, codec = self.learner, step.round >= step.horizon, step.codec or self._run.network.codec
         x, h, final = learner.x, learner.h, closing and following is None
         self.unsent = None
-        if sent is not None and (is_coarse(codec) or final):
+        if sent is not None and self.neighbours and (is_coarse(codec) or final):
             # All sites then mix the same values. In the end they drop the rest, and so leave with one model.
             unsent = h - sent[: len(h)]
-            learner.before.sub_(unsent)
+            learner.before.sub_(h).add_(sent[: len(h)])
             h.copy_(sent[: len(h)])
             if not final:
                 self.unsent = unsent.mul_(QUANTISERS[codec].keeps)
@@ -176,7 +176,7 @@ class Participant:
         now, then = ((each.local_steps or learner.usual_steps) * each.stretch for each in (step, following))
         if then > 2 * now:
             return None  # The first long round leaps, and would otherwise be carried on as if it were a steady pace.
-        beta = outer.default_momentum(then, left) if fixed is None else fixed
+        beta = outer.most_momentum(then, left) if fixed is None else fixed
         return beta * min(1.0, then / now) or None  # A long round's velocity would swamp a short one.
 
     def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
