@@ -40,12 +40,12 @@ def test_a_site_that_dies_gets_an_agent(tmp_path):
 
 
 def test_check_and_the_simulator_agree_on_the_time_that_a_slow_link_takes(tmp_path):
-    summary = cluster(tmp_path, RUN, "--link", 0.05, 100, command="simulate")
-    line = phalanx("check", tmp_path / "run.toml", "--link", 0.05, 100).stdout.splitlines()[-1]
+    summary = cluster(tmp_path, RUN, "--link", 0.1, 100, command="simulate")
+    line = phalanx("check", tmp_path / "run.toml", "--link", 0.1, 100).stdout.splitlines()[-1]
     seconds, local_steps = re.search(r"about (\d+) s, with (\d+) steps", line).groups()
-    # Each of 25 rounds sends 4,810 values to four neighbours.
-    assert 25 * 4 * 4810 / 6250 < summary["seconds"] < 95 and abs(int(seconds) - summary["seconds"]) < 5
-    assert int(local_steps) == summary["cadence"][-1]["local_steps"] == 42
+    # Each of 34 rounds sends 4,810 values to four neighbours.
+    assert 34 * 4 * 4810 / 12_500 < summary["seconds"] < 65 and abs(int(seconds) - summary["seconds"]) < 5
+    assert int(local_steps) == summary["cadence"][-1]["local_steps"] == 25
 
 
 def test_steps_and_rounds_together_are_refused(tmp_path):

@@ -17,8 +17,8 @@ from phalanx.run.limits import OPENING_ROUNDS
 from phalanx.run.topology import Topology
 
 BITS = {"int8": 8, "int4": 4, "int2": 2, "int1": 1}
-LEAST_EXCHANGES, MOST_LOCAL_STEPS = 14, 500
-"""Within these the model does not suffer, so they are also the most that a liar can bring about."""
+LEAST_EXCHANGES, MOST_LOCAL_STEPS = 24, 500
+"""Fewer exchanges cost over a point on fully skewed data. These are also the most that a liar can bring about."""
 OVERHEAD = 0.25
 """The time that an exchange should take, as a share of that of the steps before it."""
 SPARE_SECONDS = 3.0
@@ -93,7 +93,7 @@ class Cadence:
         if not self._fixed_codec and self._size > SMALL_MODEL:
             enough = max(FEW_STEPS, 1.25 * needed("int1"))
             codec = next((each for each in ("int8", "int4") if needed(each) <= enough), "int2")
-            if codec == "int2" and needed(codec) > max(enough, 2 * self.most):
+            if codec == "int2" and needed(codec) > max(enough, self.most):
                 codec = "int1"
         # Rounding to powers of √2 makes sites, and runs, that measure nearly the same choose the same.
         rounded = round(2 ** (round(2 * math.log2(max(1.0, needed(codec)))) / 2))
