@@ -59,7 +59,7 @@ def test_two_closing_rounds_leave_one_model(codec):
     world = World(run, print)
     assert world.horizon.last_round == 7
     for round in range(8):
-        world.play(round)
+        world.play()
     first, *others = (seat.trainer.learner.model for seat in world.seats.values())
     assert max(first.dist(other) for other in others) < 1e-5 * first.norm()
 
@@ -68,7 +68,7 @@ def test_a_site_that_is_restored_goes_on_with_its_momentum():
     run = Run.model_validate(document(nodes=3, codec="float32", local_steps=10))
     kept, restored = World(run, print), World(run, print)
     for round in range(5):
-        kept.play(round)
+        kept.play()
     for name, seat in kept.seats.items():
         assert seat.trainer.node.outer.carried.any()
         restored.seats[name].trainer.restore(*seat.trainer.state())
