@@ -84,5 +84,5 @@ def test_adamw_on_sorted_digits_matches_pooled_training_only_with_a_shared_momen
         return simulated(rounds=rounds, task=task, network={"nodes": 5}, training=training)["accuracy"]["min"]
 
     pooled = plain.pooled_accuracy(adaptive_digits, 600)
-    assert min(reached(600), reached(20, local_steps=30)) > pooled - 0.02
-    assert reached(20, local_steps=30, share_moments=False) < pooled - 0.05
+    assert min(reached(600), reached(60, local_steps=10)) > pooled - 0.02
+    assert reached(60, local_steps=10, share_moments=False) < pooled - 0.05

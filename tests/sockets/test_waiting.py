@@ -24,7 +24,7 @@ async def throttle(reader, writer, bytes_a_second):
 
 
 async def test_a_chunk_that_outlasts_the_deadline_raises_no_suspicion(sites):
-    run = sites(NAMES[:2], blobs(1, hidden=9000) + "mixing_rounds = 0\n")  # The one frame has 400 kB.
+    run = sites(NAMES[:2], blobs(1, hidden=36_000) + "mixing_rounds = 0\n")  # The one frame has 400 kB.
     host, port = run.addresses["bob"].split(":")
 
     async def relay(reader, writer):
@@ -111,4 +111,4 @@ async def test_a_node_of_an_earlier_protocol_is_refused_with_the_remedy(sites, m
     monkeypatch.setattr(handshake, "PROTOCOL", 1)
     errors = await asyncio.gather(run.train(alice), run.train(run.node("bob")), return_exceptions=True)
     assert all(isinstance(error, PhalanxError) for error in errors)
-    assert "protocol version 1, and this node 2; upgrade that site" in str(errors[0])
+    assert "protocol version 1, and this node 3; upgrade that site" in str(errors[0])
