@@ -58,7 +58,7 @@ def test_two_closing_rounds_leave_one_model(codec):
     run = Run.model_validate(document(nodes=4, codec=codec, rounds=6))
     world = World(run, print)
     assert world.horizon.last_round == 7
-    for round in range(8):
+    for _ in range(8):
         world.play()
     first, *others = (seat.trainer.learner.model for seat in world.seats.values())
     assert max(first.dist(other) for other in others) < 1e-5 * first.norm()
@@ -67,14 +67,15 @@ def test_two_closing_rounds_leave_one_model(codec):
 def test_a_site_that_is_restored_goes_on_with_its_momentum():
     run = Run.model_validate(document(nodes=3, codec="float32", local_steps=10))
     kept, restored = World(run, print), World(run, print)
-    for round in range(5):
+    for _ in range(5):
         kept.play()
     for name, seat in kept.seats.items():
         assert seat.trainer.node.outer.carried.any()
         restored.seats[name].trainer.restore(*seat.trainer.state())
         restored.seats[name].mixed = seat.mixed
     for world in kept, restored:
-        world.play(5)
+        world.course.round = 5
+        world.play()
     torch.testing.assert_close(*(world.seats["node-0"].trainer.learner.model for world in (kept, restored)))
 
 
