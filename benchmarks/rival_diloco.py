@@ -13,7 +13,6 @@ os.environ |= {"TORCHFT_USE_OTEL": "false", "GLOO_SOCKET_IFNAME": "wan", "RUST_L
 import torch
 from rival_site import Job, Rival
 from torch import nn
-from torch.distributed import TCPStore
 from torchft import Manager, ProcessGroupGloo
 from torchft.coordination import LighthouseServer
 from torchft.local_sgd import DiLoCo
@@ -35,7 +34,7 @@ def serve(job: Job) -> None:
 
 def train(job: Job, rank: int) -> None:
     site, rival, host = job.site(rank), job.rival, job.addresses[rank]
-    store = TCPStore(host, PORT, is_master=True, wait_for_workers=False)
+    store = torch.distributed.TCPStore(host, PORT, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
     job.meet("ready", rank)
     manager = Manager(
         ProcessGroupGloo(PATIENCE),

@@ -29,7 +29,7 @@ from phalanx.learning.evaluation import Score
 from phalanx.run import runfile
 
 HERE = Path(__file__).parent
-ONE_THREAD = "env", "OMP_NUM_THREADS=1"
+ON_HOST = "env", "OMP_NUM_THREADS=1", "HF_HUB_OFFLINE=1"
 KEEP_MEMORY = f"MALLOC_MMAP_THRESHOLD_={2**25}", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}"
 """Phalanx tells glibc to keep freed buffers, so the rivals get the same."""
 NO_EVALUATION = f"training.evaluate_every={2**30}"
@@ -39,18 +39,20 @@ Outcome = tuple[float, list[Score]]
 
 def phalanx(run_file: Path, overrides: list[str], wan: Wan, folder: Path) -> Outcome:
     addresses = [f"{address}:7000" for address in wan.addresses[:-1]]
-    words = [*ONE_THREAD, *PHALANX, "run", run_file, *settings(NO_EVALUATION, *overrides, sites(folder, addresses))]
+    words = [*ON_HOST, *PHALANX, "run", run_file, *settings(NO_EVALUATION, *overrides, sites(folder, addresses))]
     execute(*(wan.on(i, *words, "--as", f"node-{i}", "--out", folder / str(i)) for i in range(len(addresses))))
     results = [json.loads((folder / str(i) / "result.json").read_text()) for i in range(len(addresses))]
     return max(each["seconds"] for each in results), [Score(**each["score"]) for each in results]
 
 
-def other(python: str, run_file: Path, overrides: list[str], rival: Rival, wan: Wan, folder: Path) -> Outcome:
+def other(
+    python: str, run_file: Path, overrides: list[str], rival: Rival, judge: Judge, wan: Wan, folder: Path
+) -> Outcome:
     job = Job(folder, str(run_file), overrides, wan.addresses, rival)
     job.save()
     program = HERE / ("rival_diloco.py" if rival.system == "DiLoCo" else "rival_flower.py")
-    execute(*(wan.on(rank, *ONE_THREAD, *KEEP_MEMORY, python, program, folder, rank) for rank in range(job.sites + 1)))
-    return job.seconds(), [Judge(runfile.load(run_file, overrides)).score(job.model())]
+    execute(*(wan.on(rank, *ON_HOST, *KEEP_MEMORY, python, program, folder, rank) for rank in range(job.sites + 1)))
+    return job.seconds(), [judge.score(job.model())]
 
 
 def table(outcomes: dict[str, list[Outcome]], carried: dict[str, int], target: dict[str, float]) -> None:
@@ -85,12 +87,14 @@ def main() -> None:
     case = cases[options.case]
     count, (megabits, delay) = options.sites or case["sites"], options.link or (case["megabits"], case["delay"])
     overrides = [*options.set, f"network.nodes={count}"]
+    # Building the task here first also downloads a pretrained model, which the hosts cannot do.
+    judge = Judge(runfile.load(options.run_file, overrides))
     steps = [f"steps={options.steps}"] if options.steps else []
     contenders: dict[str, Callable[[Wan, Path], Outcome]] = {
         "Phalanx": partial(phalanx, options.run_file, overrides + steps)
     }
     for name, tuned in case["rivals"].items() if options.rivals else ():
-        contenders[name] = partial(other, options.rivals, options.run_file, overrides, Rival(**tuned))
+        contenders[name] = partial(other, options.rivals, options.run_file, overrides, Rival(**tuned), judge)
     if unknown := set(options.only or ()) - set(contenders):
         parser.error(f"--only takes {', '.join(contenders)}, not {', '.join(unknown)}; a rival needs --rivals")
     outcomes: dict[str, list[Outcome]] = {name: [] for name in options.only or contenders}

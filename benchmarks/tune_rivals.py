@@ -21,7 +21,7 @@ from torch import nn
 
 from phalanx.run import runfile
 
-GLANCE_ROWS, GLANCE_MARGIN = 500, 0.03
+GLANCE_MARGIN = 0.03
 """A model is scored in full only if a few rows put it this near the target."""
 
 
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--step", type=float, required=True, help="Seconds for one step, with all sites running.")
     parser.add_argument("--overhead", type=float, default=0.4, help="Seconds of a round that go on delays.")
     parser.add_argument("--within", type=float, default=60, help="Give up on settings that need more seconds.")
+    parser.add_argument("--glance", type=int, default=500, help="Test rows for a first look at each model.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
     run = runfile.load(options.run_file, [*options.set, f"network.nodes={options.sites}"])
@@ -77,7 +78,7 @@ def main() -> None:
         rival, scores, outcome = Rival(**settings), [], "too slow"
         pace = round_seconds(rival, sum(each.nbytes for each in start), options)
         for round, model in zip(range(1, int(best / pace + 1e-9) + 1), models(rival, sites, start), strict=False):
-            score = judge.score(model, GLANCE_ROWS)
+            score = judge.score(model, options.glance)
             if near := shortfall(score, options.target) < GLANCE_MARGIN:
                 score = judge.score(model)
             scores.append(("" if near else "~") + describe(score, options.target))
