@@ -11,20 +11,21 @@ ROUNDS = 20
 
 
 class Delayed(Executor):
-    """Runs each job ROUNDS rounds after it was submitted, in the caller's thread."""
+    """Runs each job in the caller's thread, ROUNDS rounds of one step after it was submitted, or fewer longer ones."""
 
     def __init__(self) -> None:
-        self._round = 0
+        self._steps = 0
         self._jobs: list[tuple[int, Callable[[], Any], Future[Any]]] = []
 
     def submit(self, job: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.append((self._round + ROUNDS, partial(job, *arguments, **named), future))
+        self._jobs.append((self._steps + ROUNDS, partial(job, *arguments, **named), future))
         return future
 
-    def advance(self, round: int) -> None:
-        self._round = round
-        while self._jobs and self._jobs[0][0] <= round:
+    def advance(self, steps: int) -> None:
+        """A round of so many local steps has passed."""
+        self._steps += steps
+        while self._jobs and self._jobs[0][0] <= self._steps:
             _, job, future = self._jobs.pop(0)
             if future.set_running_or_notify_cancel():
                 try:

@@ -93,7 +93,7 @@ class World:
 
     def play(self, round: int) -> None:
         self.plan.advance(round)
-        self._synthesis.advance(round)
+        self._synthesis.advance(max(seat.trainer.learner.steps for seat in self.seats.values()))
         working = [name for name in self.seats if self._works(name, round)]
         for name in working:
             if self.seats[name].away and name not in self._liars:

@@ -56,8 +56,11 @@ from phalanx.v1 import peer_pb2 as pb
 log = logging.getLogger("phalanx")
 T = TypeVar("T")
 
-SYNTHESIS_SECONDS = 0.15
-"""A host gives each round this long for making an agent. Quick rounds would otherwise forget the peer meanwhile."""
+SYNTHESIS_SECONDS, MOST_SYNTHESIS_SECONDS = 0.15, 3.0
+"""A host gives each local step this long for making an agent, and a round at most the second.
+
+Quick rounds would otherwise forget the peer meanwhile.
+"""
 
 
 def hello(run: Run, identity: Identity, initial: Learner, rounds: int = 0) -> pb.Hello:
@@ -165,7 +168,9 @@ class Node:
             step = step._replace(trains=False)
             self._note_budget_spent(step.round)
         if step.duties and self.config.network.wait == "all":
-            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
+            self.trainer.agents.await_synthesis(
+                min(MOST_SYNTHESIS_SECONDS, SYNTHESIS_SECONDS * self.trainer.learner.steps)
+            )
         hooks.phase(step.round, "step")
         halves = hooks.outgoing(self.trainer, self.feeds, self.trainer.step(step))
         parcels = self.feeds.encode(halves, step, self.trainer.codec(step), self.trainer.moments())
