@@ -55,15 +55,14 @@ from phalanx.v1 import peer_pb2 as pb
 log = logging.getLogger("phalanx")
 T = TypeVar("T")
 
-SYNTHESIS_SECONDS = 0.15
-"""A host gives each round this long for making an agent. Quick rounds would otherwise forget the peer meanwhile."""
+SYNTHESIS_SECONDS, MOST_SYNTHESIS_SECONDS = 0.15, 3.0
+"""A host gives each local step this long for making an agent, and a round at most the second.
+
+Quick rounds would otherwise forget the peer meanwhile.
+"""
 
 
-def hello(
-    run: Run,
-    identity: Identity,
-    initial: Learner,
-) -> pb.Hello:
+def hello(run: Run, identity: Identity, initial: Learner) -> pb.Hello:
     own = same_start.describe(initial)
     own.loop_steps, own.process = initial.planned_steps, secrets.randbits(64)
     if not initial.own_loop:
@@ -246,7 +245,9 @@ class Node:
         if self._folder and step.round < step.horizon:
             self._folder.offer(step.round, self.logbook.position)
         if step.duties and self.config.network.wait == "all":
-            self.trainer.agents.await_synthesis(SYNTHESIS_SECONDS)
+            self.trainer.agents.await_synthesis(
+                min(MOST_SYNTHESIS_SECONDS, SYNTHESIS_SECONDS * (step.local_steps or self.trainer.learner.steps))
+            )
         if self._ledger and step.trains and not self._ledger.spend(step.local_steps):
             self._note_budget_spent(step.round)
             return step._replace(trains=False)
