@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from transformers import AutoModel, AutoTokenizer
 
 import phalanx
-from phalanx.run.config import TaskSection
+from phalanx.run.task_section import TaskSection
 from phalanx.tasks import partitions
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

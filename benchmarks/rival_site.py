@@ -59,7 +59,7 @@ class Site:
     def begin(self, rival: Rival) -> None:
         training = self._training
         if self._task.optimizer:
-            self.optimizer = self._task.optimizer(self.parameters)
+            self.optimizer = cast(torch.optim.Optimizer, self._task.optimizer(self.parameters))
             for group in self.optimizer.param_groups:
                 group["lr"] = rival.lr or group["lr"]
         else:

@@ -9,14 +9,14 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from typer.main import get_command
 
-from phalanx.run import config
+from phalanx.run import config, fields, task_section
 from phalanx_cluster import cli
 
-SECTIONS: dict[str, type[config.Section]] = {
+SECTIONS: dict[str, type[fields.Section]] = {
     "Top level": config.Run,
-    "[task]": config.TaskSection,
-    "[task.schema]": config.Schema,
-    "A column of the schema": config.Column,
+    "[task]": task_section.TaskSection,
+    "[task.schema]": task_section.Schema,
+    "A column of the schema": task_section.Column,
     "[network]": config.Network,
     "[training]": config.Training,
     "An entry of training.cadence": config.Choice,
@@ -26,12 +26,13 @@ SECTIONS: dict[str, type[config.Section]] = {
     "[checkpoint]": config.Checkpoints,
     "[telemetry]": config.Telemetry,
     "[[peers]]": config.PeerEntry,
+    "[[relays]], machines that carry links and do not train": config.RelayEntry,
     "[attack], for cluster and simulate": config.Attack,
     "[[faults]], for cluster and simulate": config.Fault,
 }
 
 
-def meanings(section: type[config.Section]) -> dict[str, str]:
+def meanings(section: type[fields.Section]) -> dict[str, str]:
     found = {}
     for statements in pairwise(ast.parse(inspect.getsource(section)).body[0].body):  # type: ignore[attr-defined]
         match statements:

@@ -9,14 +9,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from phalanx.commands.cli import DataFile, KeyFile, Overrides, RunFile, app
+from phalanx.commands import cli, sheet_cli  # noqa: F401  Importing them adds their commands.
+from phalanx.commands.app import LinkOption, Overrides, RunFile, app
 from phalanx.errors import PhalanxError
+from phalanx_cluster import check_cli  # noqa: F401
 
 DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
-LinkOption = Annotated[
-    tuple[float, float] | None,
-    typer.Option(metavar="MBIT/S MS", help="Say how long the run takes with this uplink at each site, and this delay."),
-]
 Out = Annotated[Path | None, typer.Option(help="The folder for results. Default: a new one under runs/.")]
 
 
@@ -63,51 +61,6 @@ def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None, li
     from phalanx_cluster.simulator import runner
 
     runner.main(run, out or _new_folder(run_file), link and Link.given(*link))
-
-
-@app.command()
-def check(
-    run_file: RunFile,
-    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Check one site, and its links.")] = None,
-    overrides: Overrides = None,
-    key: KeyFile = None,
-    data: DataFile = None,
-    link: LinkOption = None,
-) -> None:
-    """Check the run file, data and model by rehearsing a run in small. With --as, test every link too."""
-    import asyncio
-
-    from phalanx import aggregation
-    from phalanx.commands import check, dry_run
-    from phalanx.daemon import node, site
-    from phalanx.protocol.forecast import Link
-    from phalanx.run import runfile
-    from phalanx_cluster import attacks
-    from phalanx_cluster.simulator import oracles
-
-    uplink = link and Link.given(*link)
-    if name is None:
-        run = runfile.load(run_file, overrides or [])
-        oracles.create(run, 0.0)
-        attacks.find(run)
-        if over := attacks.over_budget(run):
-            print(f"Attackers weigh more than delta_max around {', '.join(over)}.")
-        for line in check.tasks_agree(run):
-            print(line)
-        if uplink:
-            print(check.time_needed(run, check.learner(run, run.honest[0]), uplink))
-        return
-    here = site.load(run_file, name, overrides or [], key, data=data)
-    aggregation.create(here.run.aggregation.rule, 0.0)
-    learner = check.learner(here.run, name, here.folder)
-    hello = node.hello(here.run, here.identity, learner)
-    print(*dry_run.rehearse(here.run, learner, name), sep="\n")
-    if uplink:
-        print(check.time_needed(here.run, learner, uplink))
-    links = asyncio.run(check.links(here, hello))
-    for member, (sound, words) in links.items():
-        print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")
-    raise typer.Exit(0 if all(sound for sound, _ in links.values()) else 1)
 
 
 @app.command()

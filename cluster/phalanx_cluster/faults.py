@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from phalanx.run.config import Fault, Phase
+from phalanx.run.config import Fault
+from phalanx.run.fields import Phase
 from phalanx_cluster.pipe_messages import Elapsed, Report, Struck
 
 SIGNALS = {"kill": signal.SIGKILL, "restart": signal.SIGKILL, "freeze": signal.SIGSTOP}

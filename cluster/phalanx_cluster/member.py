@@ -24,7 +24,8 @@ from phalanx.errors import PhalanxError
 from phalanx.learning.task import Task
 from phalanx.protocol.core import Core
 from phalanx.protocol.work import Event
-from phalanx.run.config import Phase, Run
+from phalanx.run.config import Run
+from phalanx.run.fields import Phase
 from phalanx.training.feeds import Address, Feeds
 from phalanx.training.trainer import Trainer
 from phalanx.transport.identity import Identity

@@ -18,10 +18,8 @@ def test_the_choices_are_recorded_and_the_simulator_repeats_them(tmp_path):
     real = cluster(tmp_path / "real", RUN)
     assert {node["steps"] for node in real["nodes"].values()} == {600} and real["accuracy"]["min"] > 0.94
     assert real["cadence"] and len(events(real, "cadence")) >= 5
-    script = "".join(
-        f'[[training.cadence]]\nround = {each["round"]}\nlocal_steps = {each["local_steps"]}\ncodec = "{each["codec"]}"\n'
-        for each in real["cadence"]
-    )
+    entry = '[[training.cadence]]\nround = {round}\nlocal_steps = {local_steps}\ncodec = "{codec}"\n'
+    script = "".join(entry.format(**each) for each in real["cadence"])
     again, simulated = (cluster(tmp_path / each, RUN + script, command=each) for each in ("cluster", "simulate"))
     assert again["cadence"] == simulated["cadence"] == real["cadence"] and again["rounds"] == simulated["rounds"]
     torch.testing.assert_close(models(tmp_path / "cluster"), models(tmp_path / "simulate"), atol=0.02, rtol=0)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx import PhalanxError
-from phalanx.run.config import Column, Schema, TaskSection
+from phalanx.run.task_section import Column, Schema, TaskSection
 from phalanx.tables import predictions, schema, sheet
 from phalanx.tables.cells import Numbers
 

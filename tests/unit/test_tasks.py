@@ -14,7 +14,8 @@ from phalanx import tasks
 from phalanx.errors import PhalanxError
 from phalanx.learning.algorithms.dsgd import Dsgd
 from phalanx.learning.evaluation import evaluate
-from phalanx.run.config import Run, TaskSection
+from phalanx.run.config import Run
+from phalanx.run.task_section import TaskSection
 from phalanx.tasks import mnist, partitions
 from tests.support import TASKS
 

@@ -1,1 +1,1 @@
-"""What a site's commands do. `phalanx.commands.cli` imports each only when it is called."""
+"""What a site's commands do. The command line imports each only when it is called."""

@@ -1,7 +1,6 @@
-"""The commands that one site needs. Each imports what it uses, so that `--help` is instant."""
+"""The commands that run one site, and that hand on its model."""
 
 import logging
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -9,30 +8,8 @@ from typing import Annotated
 
 import typer
 
+from phalanx.commands.app import DataFile, KeyFile, Overrides, RunFile, SiteFolder, SiteName, Source, app
 from phalanx.errors import PhalanxError
-
-app = typer.Typer(
-    help="Serverless PyTorch training for sites that cannot pool data, where some lie and some vanish.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key of the run file. May be repeated."),
-]
-SiteName = Annotated[str, typer.Option("--as", metavar="NAME", help="Which of the run's peers this is.")]
-KeyFile = Annotated[
-    Path | None, typer.Option("--key", help="This site's private key. Default: NAME.key beside its certificate.")
-]
-DataFile = Annotated[Path | None, typer.Option("--data", help="This site's own data, in place of task.data.")]
-Source = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of a node or a run.")]
-SiteFolder = Annotated[
-    Path | None, typer.Option("--out", help="Checkpoints and results. Default: runs/RUN/NAME beside the run file.")
-]
 
 
 @app.command()
@@ -43,7 +20,7 @@ def keygen(
     """Make a site's private key, and the certificate that it shares."""
     import json
 
-    from phalanx.run.config import check_name
+    from phalanx.run.fields import check_name
     from phalanx.transport import identity
 
     try:
@@ -105,19 +82,6 @@ def run(
 
 
 @app.command()
-def init(
-    folder: Annotated[Path, typer.Argument(help="Where to write the project.")] = Path(),
-    csv: Annotated[Path | None, typer.Option(help="A CSV file to learn from. Without it, a Python task.")] = None,
-    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
-) -> None:
-    """Write a small project that runs as it is."""
-    from phalanx.commands.init import init
-
-    written = init(folder, csv, label)
-    print(f"Wrote {' and '.join(map(str, written))}. Next: phalanx cluster {shlex.quote(str(written[0]))}")
-
-
-@app.command()
 def status(
     place: Annotated[Path, typer.Argument(metavar="RUN.toml|FOLDER", help="A site's run file, or an --out folder.")],
     name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Show this site alone.")] = None,
@@ -167,22 +131,3 @@ def export(
         print(*models.export_adapter(source, node, adapter), sep="  ")
     else:
         print(models.export(source, node, out, trained), out, sep="  ")
-
-
-@app.command()
-def predict(
-    source: Source,
-    data: Annotated[Path, typer.Argument(metavar="ROWS.csv", help="The rows to score. They need no label.")],
-    out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
-    decimal: Annotated[str | None, typer.Option(help="The decimal mark, if the file leaves it in doubt.")] = None,
-) -> None:
-    """Score a CSV file with a model of the csv task."""
-    from phalanx.commands import models
-    from phalanx.store import files
-
-    if out is None:
-        print(models.predict(source, data, decimal), end="")
-        return
-    files.refuse_to_replace(out)
-    with files.replacing(out) as scratch:
-        scratch.write_text(models.predict(source, data, decimal), encoding="utf-8")

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import Column, TaskSection
+from phalanx.run.task_section import Column, TaskSection
 from phalanx.store import files
 
 HEAD = """\

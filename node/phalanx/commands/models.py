@@ -1,4 +1,4 @@
-"""`phalanx export` and `phalanx predict`: using the model that a run left."""
+"""Finding the model that a run left, and `phalanx export`."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import Schema, name_order
+from phalanx.run.config import name_order
 from phalanx.store import files
 
 MODEL = "model.safetensors"
@@ -77,20 +77,3 @@ def _write_card(out: Path, card: Path, metadata: dict[str, str]) -> str:
     notes = {key: each for key, each in sorted(metadata.items()) if key not in ("adapter", "frozen", "packed")}
     files.write_json(card, {"file": out.name, "sha256": digest, **notes})
     return digest
-
-
-def predict(source: Path, data: Path, decimal: str | None) -> str:
-    from safetensors.torch import load_file
-
-    from phalanx.tables import predictions
-    from phalanx.tasks import spreadsheet
-
-    metadata = origin(path := locate(source))
-    if metadata["task"] != "csv":
-        raise PhalanxError(f"{path} is not a model of the csv task; load it with safetensors.torch.load_file")
-    if decimal not in (None, ".", ","):
-        raise PhalanxError('--decimal is "." or ","')
-    schema = Schema.model_validate_json(metadata["schema"])
-    model = spreadsheet.model(metadata["model"], schema)
-    model.load_state_dict(load_file(path))
-    return predictions.predict(model.eval(), schema, data, decimal)

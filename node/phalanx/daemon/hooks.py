@@ -8,7 +8,7 @@ from torch import Tensor
 from phalanx.daemon.communicator import Communicator
 from phalanx.learning.task import Task
 from phalanx.protocol.work import Event
-from phalanx.run.config import Phase
+from phalanx.run.fields import Phase
 from phalanx.training.feeds import Address, Feeds
 from phalanx.training.trainer import Trainer
 

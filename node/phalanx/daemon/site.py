@@ -6,7 +6,8 @@ from pathlib import Path
 
 from phalanx.errors import PhalanxError, unknown
 from phalanx.run import runfile
-from phalanx.run.config import Run, check_address
+from phalanx.run.config import Run
+from phalanx.run.fields import check_address
 from phalanx.store import lock
 from phalanx.transport import identity
 

@@ -2,90 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from phalanx.run.fields import Address, Codec, Count, Edge, LocalPath, Name, Phase, Seconds, Section
+from phalanx.run.task_section import TaskSection
 
 MAX_NODES = 1000
 ROUNDS = 300
-
-
-def _beside_run_file(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = info.context["folder"] if info.context else Path()
-    return folder / path.expanduser()
-
-
-def check_name(name: str) -> str:
-    """Names become file names, so they hold nothing that a path or a shell would interpret."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
-        raise ValueError("a name is 1 to 63 letters, digits, '.', '_' or '-', and starts with one of the first two")
-    return name
-
-
-def check_address(address: str) -> str:
-    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})", address)
-    if not match or not 0 < int(match[2]) < 65536:
-        raise ValueError("an address looks like host:port or [::1]:port, with a port from 1 to 65535")
-    return address
-
-
-Name = Annotated[str, AfterValidator(check_name)]
-Address = Annotated[str, AfterValidator(check_address)]
-LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_run_file)]
-Seconds = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
-Edge = Annotated[list[str | int], Field(min_length=2, max_length=2)]
-Codec = Literal["int8", "int4", "int2", "int1", "float32"]
-Phase = Literal["step", "send", "wait", "mix"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-class Column(Section):
-    """A categorical column lists its `categories`. Any other is a number."""
-
-    categories: list[str] | None = Field(default=None, min_length=1)
-    """The values that it can take. Letter case and spacing do not count."""
-    mean: float = 0.0
-    """Subtracted from a number."""
-    scale: float = Field(default=1.0, gt=0)
-    """What the number is then divided by."""
-    missing: bool = False
-    """Adds an input that flags an empty cell."""
-
-
-class Schema(Section):
-    label: Column
-    """The column to predict: classes if it lists `categories`, otherwise a number."""
-    columns: dict[str, Column] = Field(min_length=1)
-    """The columns to learn from, by name. Others in the file are ignored."""
-
-
-class TaskSection(Section):
-    name: str = "digits"
-    """digits, iris, wine, mnist, csv, "file.py:function" or "package.module:function"."""
-    model: Literal["logistic", "mlp", "cnn"] = "logistic"
-    """For the built-in tasks and csv."""
-    data: LocalPath | None = None
-    """mnist: a folder of the four IDX files, fetched if left out. csv: a file, where {name} is the node's name."""
-    partition: Literal["iid", "sorted", "shards", "dirichlet"] = "iid"
-    """How one data set is shared out among the nodes."""
-    alpha: float = Field(default=0.3, gt=0)
-    """The dirichlet partition's concentration. Smaller is more skewed."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for your own function."""
-    label: str | None = None
-    """csv: the column to predict."""
-    target: Literal["class", "number"] | None = None
-    """csv with no schema: what the label is. Left out, whole numbers with up to 10 values are classes."""
-    ignore: list[str] = []
-    """csv with no schema: columns to leave out."""
-    decimal: Literal[".", ","] | None = None
-    """csv: the decimal mark, for a file that leaves it in doubt."""
-    table: Schema | None = Field(default=None, alias="schema")
-    """csv: the columns and classes that all sites agree on."""
 
 
 class Network(Section):
@@ -271,6 +196,17 @@ class PeerEntry(Section):
     """host:port. Left out, the site only dials."""
     fill_in: bool = True
     """False: it is never remembered or replaced."""
+    rows: int | None = Field(default=None, ge=1, lt=2**40)
+    """The site's agreed weight. Give it for all sites or for none. `cluster` and `simulate` count the rows."""
+
+
+class RelayEntry(Section):
+    name: Name
+    """As for a peer."""
+    certificate: LocalPath
+    """As for a peer."""
+    address: Address
+    """host:port."""
 
 
 class Run(Section):
@@ -295,6 +231,7 @@ class Run(Section):
     attack: Attack = Attack()
     faults: list[Fault] = []
     peers: list[PeerEntry] = Field(default=[], max_length=MAX_NODES)
+    relays: list[RelayEntry] = Field(default=[], max_length=MAX_NODES)
 
     _on_site: bool = False
 

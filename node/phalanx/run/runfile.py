@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from phalanx.errors import PhalanxError, nearest
-from phalanx.run.config import Run, Section
+from phalanx.run.config import Run
+from phalanx.run.fields import Section
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Run:

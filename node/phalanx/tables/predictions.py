@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import Schema
+from phalanx.run.task_section import Schema
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
 from phalanx.tables.cells import Numbers

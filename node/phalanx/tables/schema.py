@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import Column, Schema, TaskSection
+from phalanx.run.task_section import Column, Schema, TaskSection
 from phalanx.tables import cells
 from phalanx.tables.cells import Numbers
 from phalanx.tables.sheet import Sheet, fold

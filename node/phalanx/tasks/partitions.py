@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import TaskSection
+from phalanx.run.task_section import TaskSection
 
 Rows = NDArray[np.int64]
 

@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 from phalanx.errors import PhalanxError
 from phalanx.learning.task import NodeInfo, Task
-from phalanx.run.config import Run, Schema
+from phalanx.run.config import Run
+from phalanx.run.task_section import Schema
 from phalanx.tables import schema as schemas
 from phalanx.tables import sheet as sheets
 from phalanx.tables.cells import Numbers

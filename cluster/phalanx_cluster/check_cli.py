@@ -1,0 +1,52 @@
+"""The `check` command, which knows of attacks as well as of sites."""
+
+from typing import Annotated
+
+import typer
+
+from phalanx.commands.app import DataFile, KeyFile, LinkOption, Overrides, RunFile, app
+
+
+@app.command()
+def check(
+    run_file: RunFile,
+    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Check one site, and its links.")] = None,
+    overrides: Overrides = None,
+    key: KeyFile = None,
+    data: DataFile = None,
+    link: LinkOption = None,
+) -> None:
+    """Check the run file, data and model by rehearsing a run in small. With --as, test every link too."""
+    import asyncio
+
+    from phalanx import aggregation
+    from phalanx.commands import check, dry_run
+    from phalanx.daemon import node, site
+    from phalanx.protocol.forecast import Link
+    from phalanx.run import runfile
+    from phalanx_cluster import attacks
+    from phalanx_cluster.simulator import oracles
+
+    uplink = link and Link.given(*link)
+    if name is None:
+        run = runfile.load(run_file, overrides or [])
+        oracles.create(run, 0.0)
+        attacks.find(run)
+        if over := attacks.over_budget(run):
+            print(f"Attackers weigh more than delta_max around {', '.join(over)}.")
+        for line in check.tasks_agree(run):
+            print(line)
+        if uplink:
+            print(check.time_needed(run, check.learner(run, run.honest[0]), uplink))
+        return
+    here = site.load(run_file, name, overrides or [], key, data=data)
+    aggregation.create(here.run.aggregation.rule, 0.0)
+    learner = check.learner(here.run, name, here.folder)
+    hello = node.hello(here.run, here.identity, learner)
+    print(*dry_run.rehearse(here.run, learner, name), sep="\n")
+    if uplink:
+        print(check.time_needed(here.run, learner, uplink))
+    links = asyncio.run(check.links(here, hello))
+    for member, (sound, words) in links.items():
+        print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")
+    raise typer.Exit(0 if all(sound for sound, _ in links.values()) else 1)
