@@ -111,4 +111,4 @@ async def test_a_node_of_an_earlier_protocol_is_refused_with_the_remedy(sites, m
     monkeypatch.setattr(handshake, "PROTOCOL", 1)
     errors = await asyncio.gather(run.train(alice), run.train(run.node("bob")), return_exceptions=True)
     assert all(isinstance(error, PhalanxError) for error in errors)
-    assert "protocol version 1, and this node 3; upgrade that site" in str(errors[0])
+    assert "protocol version 1, and this node 2; upgrade that site" in str(errors[0])
