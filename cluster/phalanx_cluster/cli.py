@@ -60,7 +60,7 @@ def simulate(run_file: RunFile, overrides: Overrides = None, out: Out = None, li
     from phalanx.protocol.forecast import Link
     from phalanx_cluster.simulator import runner
 
-    runner.main(run, out or _new_folder(run_file), link and Link.given(*link))
+    raise typer.Exit(runner.main(run, out or _new_folder(run_file), link and Link.given(*link)))
 
 
 @app.command()

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from phalanx.protocol.work import ENDLESS
 from phalanx.run.config import Fault
 from phalanx.run.fields import Phase
 from phalanx_cluster.pipe_messages import Elapsed, Report, Struck
@@ -31,9 +32,11 @@ class Injector:
         self._active: set[int] = set()
         self._healed = asyncio.Event()
         self._round_seconds: deque[float] = deque(maxlen=PACE_ROUNDS)
+        self._round = 0
         self._round_began: float | None = None
 
     def phase(self, round: int, phase: Phase) -> None:
+        self._round = round if round < ENDLESS else self._round
         for index, end in list(self._ends.items()):
             if round >= end and phase == "step":
                 del self._ends[index]
@@ -43,7 +46,7 @@ class Injector:
             if round >= fault.round and phase == fault.phase:
                 self._active.add(index)
                 self._ahead.discard(index)
-                self._report(Struck(index, round))
+                self._report(Struck(index, self._round))
                 if fault.kind in SIGNALS:
                     os.kill(os.getpid(), SIGNALS[fault.kind])
         if phase == "step":

@@ -53,14 +53,14 @@ def launch(run: Run, folder: Path, resume: bool, ray: str | None = None) -> int:
     launcher = Launcher(run, RayProcesses(run, folder, ray) if ray else LocalProcesses(run, folder), began)
     launcher.supervise()
     launcher.record.write(folder)
-    launcher.display.conclude(folder)
+    launcher.display.conclude(folder, ended=not (launcher.failure or launcher.interrupted))
     if launcher.failure:
         print(f"error: {launcher.failure}", file=sys.stderr)
         return 1
     if launcher.interrupted:
         launcher.display.say(f"Stopped. To go on, add: --out {folder} --resume")
         return 128 + launcher.interrupted
-    return 0
+    return launcher.record.exit_status()
 
 
 class Launcher:

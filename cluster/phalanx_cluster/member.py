@@ -59,6 +59,7 @@ class Reporter(Hooks):
         return self._liar.outgoing(trainer, feeds, halves)
 
     def attach(self, communicator: Communicator) -> None:
+        self._liar.attach(communicator)
         asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._obey, communicator)
         self._progress(communicator)
 
@@ -77,7 +78,7 @@ class Reporter(Hooks):
 
     def _progress(self, communicator: Communicator) -> None:
         core = communicator.core
-        idle = not core.started or core.barrier.alone_since is not None
+        idle = not core.closing.begun and (not core.started or core.barrier.alone_since is not None)
         self.report(Progress(*communicator.progress[:3], core.started, idle))
         asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, communicator)
 

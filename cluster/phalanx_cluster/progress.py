@@ -14,6 +14,7 @@ from rich.text import Text
 
 from phalanx.protocol.work import Event
 from phalanx.run.config import Fault
+from phalanx.store import scores, wording
 from phalanx.store.telemetry import describe, duration
 from phalanx_cluster import attacks
 from phalanx_cluster.record import Record
@@ -77,12 +78,13 @@ class Display:
         round, rounds = min((node.done for node in training), default=0), self._record.run.length
         if self._tenths < 10 * round // rounds < 10:
             self._tenths = 10 * round // rounds
-            scores = [node.accuracy for node in training if node.accuracy is not None]
-            accuracy = f", mean accuracy {fmean(scores):.1%}" if scores else ""
+            known = [node.accuracy for node in training if node.accuracy is not None]
+            accuracy = f", mean accuracy {fmean(known):.1%}" if known else ""
             left = f"; {self._left()}" if self._left() else ""
             self.say(f"{self._record.run.unit} {round} of {rounds}: {len(training)} nodes training{accuracy}{left}")
 
-    def conclude(self, folder: Path) -> None:
+    def conclude(self, folder: Path, ended: bool = True) -> None:
+        """A run that has not `ended`, because it was stopped or a node raised an error, gets no verdict."""
         summary, nodes = self._record.summary(), self._record.nodes.values()
         parts = [f"{sum(node.state == 'finished' for node in nodes)} of {len(nodes)} nodes finished"]
         if accuracy := summary["accuracy"]:
@@ -94,6 +96,16 @@ class Display:
         if not summary["steps"] and (pace := summary["rounds_per_second"]):
             parts.append(f"{pace:.4g} rounds per second")
         self.say(f"{', '.join(parts)}.\nResults are in {folder}")
+        if not ended:
+            return
+        sites, holders = self._record.site_scores(), self._record.holders()
+        names = next((each.classes for each in holders.values()), [])
+        for line in wording.score_lines(sites, scores.pool(sites.values()), names):
+            self.say(line)
+        for name, each in holders.items():
+            if each.alone and (gain := scores.gain(sites[name], scores.of(each.alone))):
+                self.say(f"{name}: {gain}")
+        self.say(wording.last_line(*self._record.judge(), summary["model"]))
 
     def _left(self) -> str | None:
         return f"{duration(self._record.seconds_left)} left" if self._record.seconds_left else None

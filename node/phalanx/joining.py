@@ -20,6 +20,8 @@ from phalanx.learning.algorithms.own_loop import OwnLoop
 from phalanx.learning.task import Data, Task
 from phalanx.protocol import horizon
 from phalanx.protocol.work import ENDLESS, Event
+from phalanx.store import wording
+from phalanx.store.results import Result
 from phalanx.training.rehearsal import Rehearsal
 
 log = logging.getLogger("phalanx")
@@ -78,6 +80,8 @@ class Peer:
 
     def __init__(self, node: Node, learner: OwnLoop, rehearsal: Rehearsal, listen: str | None) -> None:
         self._node, self._learner, self._rehearsal, self._listen = node, learner, rehearsal, listen
+        self.result: Result | None = None
+        """After the block: the `verdict`, the `findings` behind it, and the `model`'s hash, as in result.json."""
         self._entered = False
         self._undone = self._steps = 0
         self._may_rehearse = not horizon.obstacle(node.config, node.name)
@@ -136,7 +140,14 @@ class Peer:
                 node.logbook.record(
                     Event(node.round, "steps-undone", None, f"the loop's last {self._undone} steps were undone")
                 )
-            node.close()
+            self._conclude()
+
+    def _conclude(self) -> None:
+        self.result = result = self._node.close()
+        self._learner.hand_back()
+        if result.verdict:
+            level = logging.INFO if result.verdict == "complete" else logging.WARNING
+            log.log(level, "%s", wording.last_line(result.verdict, result.findings, result.model))
 
     async def __aenter__(self) -> Self:
         return await asyncio.to_thread(self.__enter__)

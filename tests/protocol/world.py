@@ -22,6 +22,18 @@ VERSIONS = struct.Struct("<QQ")
 """A payload begins with the version of the replica that it changes, and the version that results."""
 
 
+class Stamp(NamedTuple):
+    """A signature that is only the signer's name."""
+
+    name: str
+
+    def sign(self, text):
+        return self.name.encode()
+
+    def verify(self, site, signed):
+        return signed.signature == site.encode()
+
+
 class Closed(NamedTuple):
     time: float
     round: int
@@ -43,7 +55,9 @@ class Actor:
         self.core = Core(
             world.run,
             world.graph,
-            Setup(name, hello, world.sizes, resume_at, departed=departed, size=world.sizes.codecs[FINE][0]),
+            Setup(
+                name, hello, world.sizes, Stamp(name), resume_at, departed=departed, size=world.sizes.codecs[FINE][0]
+            ),
             world.now,
         )
         self.round, self.step, self.ending = resume_at or 0, None, None

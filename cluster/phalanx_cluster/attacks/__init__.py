@@ -11,7 +11,7 @@ from phalanx_cluster.attacks import adaptive, published, simple
 from phalanx_cluster.attacks.scene import Scene
 
 Attack = Callable[[Scene], Tensor]
-LABEL_FLIP = "label-flip"
+LABEL_FLIP, TWO_FACED = "label-flip", "two-faced"
 
 ATTACKS: dict[str, Attack] = {
     "ipm": published.ipm,
@@ -25,13 +25,14 @@ ATTACKS: dict[str, Attack] = {
     "nan": simple.nan,
     "echo": simple.echo,
     "adaptive": adaptive.search,
+    TWO_FACED: simple.echo,  # These train honestly, and lie in the closing alone.
     LABEL_FLIP: simple.echo,  # These attackers lie in their data instead: see `flipped`.
 }
 
 
 def find(run: Run) -> Attack | None:
     """The run's attack on messages, if it has one."""
-    if run.attack.kind in ("none", LABEL_FLIP):
+    if run.attack.kind in ("none", LABEL_FLIP, TWO_FACED):
         return None
     return plugins.choose("attack.kind", run.attack.kind, ATTACKS)
 

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.hooks import Hooks
 from phalanx.learning.task import Task
 from phalanx.run.config import Run
 from phalanx.training.feeds import Address, Feeds
 from phalanx.training.trainer import Trainer
 from phalanx_cluster import attacks
+from phalanx_cluster.attacks import two_faced
 from phalanx_cluster.attacks.scene import Scene
 
 
@@ -23,6 +25,9 @@ class Liar(Hooks):
 
     def task(self, task: Task) -> Task:
         return attacks.simple.flipped(task) if self._run.attack.kind == attacks.LABEL_FLIP else task
+
+    def attach(self, communicator: Communicator) -> None:
+        two_faced.corrupt(communicator.core.closing.board, communicator.core.name)
 
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         if not self._attack:

@@ -14,16 +14,19 @@ from phalanx.learning.evaluation import PROGRESS_ROWS
 from phalanx.protocol.forecast import Link
 from phalanx.protocol.work import Event
 from phalanx.run.config import Run
-from phalanx.store import results
+from phalanx.store import results, scores, verdict
 from phalanx.store.ledger import Ledger
+from phalanx.store.model_file import Contents
 from phalanx.store.results import Result
 from phalanx.store.telemetry import Journal, Timing
 from phalanx_cluster.progress import Display
 from phalanx_cluster.record import Record, claim
+from phalanx_cluster.simulator import ending
 from phalanx_cluster.simulator.world import World
 
 
-def main(run: Run, folder: Path, link: Link | None = None) -> None:
+def main(run: Run, folder: Path, link: Link | None = None) -> int:
+    """Returns the exit status."""
     tune_allocator()
     torch.set_num_threads(1)  # Sums then have one order on every machine, and small models run no slower.
     record = Record(run)
@@ -37,16 +40,22 @@ def main(run: Run, folder: Path, link: Link | None = None) -> None:
     claim(folder, resume=False)
     display.warn_of_budgets()
     with display.showing():
-        _play(world, record, display.refresh)
+        outcomes = _play(world, record, display.refresh)
     for name, node in record.nodes.items():
+        learner = world.seats[name].trainer.learner
+        if node.result and node.result.model:
+            Contents(learner, results.origin(run, learner)).write(folder / name / results.MODEL, outcomes[name].file)
+        elif node.result:
+            results.write_failure(folder / name, learner)
         if node.result:
-            results.write(folder / name, run, world.seats[name].trainer.node, node.result)
+            results.write(folder / name, node.result)
         (folder / name).mkdir(exist_ok=True)
     journals = {name: Journal(folder / name, name, run.telemetry.tensorboard) for name in run.honest}
     for values in record.metrics:
         journals[values["node"]].metrics(values)
     record.write(folder)
     display.conclude(folder)
+    return record.exit_status()
 
 
 def simulate(run: Run, link: Link | None = None) -> Record:
@@ -56,7 +65,7 @@ def simulate(run: Run, link: Link | None = None) -> Record:
     return record
 
 
-def _play(world: World, record: Record, show: Callable[[], None]) -> None:
+def _play(world: World, record: Record, show: Callable[[], None]) -> dict[str, ending.Outcome]:
     run, timing, done, choices = world.run, Timing(), 0, []
     timing.resume(time.perf_counter())
     while step := world.play():
@@ -80,16 +89,27 @@ def _play(world: World, record: Record, show: Callable[[], None]) -> None:
                 record.add_metrics(name, values | ({"step": done} if cadence else {}))
         show()
         timing.resume(time.perf_counter())
-    for name, node in list(record.nodes.items()):
-        if node.state == "training" and name in world.honest:
-            record.add_result(name, replace(_conclude(world, record, name, timing), cadence=choices))
-        elif node.state == "training":
-            node.state = "finished"
+        if world.diverged:
+            break
+    alive = [name for name, node in record.nodes.items() if node.state == "training"]
+    outcomes = ending.close(world, record, [name for name in alive if name in world.honest])
+    scored = {name: replace(_conclude(world, record, name, timing), cadence=choices) for name in outcomes}
+    for name in alive:
+        record.nodes[name].state = "finished"
+    for name, (judgement, _, seals) in outcomes.items():
+        result = scored[name]
+        if judgement.verdict != "failed":
+            remarks = verdict.interruptions(seals)
+            result = replace(result, model=seals[name].model, run_file=run.digest, signers=[*seals], remarks=remarks)
+        heard = {site: scores.told(run, scored[site].score) for site in seals}
+        record.add_result(name, results.conclude(result, judgement, heard, name))
+    return outcomes
 
 
 def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result:
     run, node, epsilon = world.run, world.seats[name].trainer.node, None
-    score, values = results.measure(node, world.horizon.own, math.inf)
+    round = min(world.course.round, world.horizon.own)
+    score, values = results.measure(node, round, math.inf)
     record.add_metrics(name, values)
     if isinstance(node.learner, Private):
         ledger = Ledger(node.learner, None)
@@ -98,8 +118,8 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
         epsilon = ledger.close()
     alone = results.alone(run, name)
     return Result(
-        "finished",
-        world.horizon.own,
+        "diverged" if world.diverged else "finished",
+        round,
         score,
         alone,
         node.disagreement,
@@ -108,4 +128,6 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
         timing.longest,
         steps=run.steps,
         seconds=world.seconds or None,
+        site=name,
+        classes=scores.class_names(node.learner.task),
     )

@@ -69,6 +69,8 @@ class World:
         self._mix_seconds = 0.0
         self.link, self.seconds = link, 0.0
         """With a link, the time that the rounds so far would have taken, with a machine like this one at each site."""
+        self.positions: dict[int, int] = {}
+        """The steps before each round, if the run file gives those."""
         self.honest = set(run.honest)
         self._record, self._attack, self._synthesis = record, attacks.find(run), synthesis.Delayed()
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
@@ -114,6 +116,7 @@ class World:
                 self._catch_up(name, round)
         plain = self.course.step()
         assert plain
+        self.positions[round] = plain.position or 0
         steps = {name: plain._replace(duties=self._duties(name)) for name in working}
         for name in sorted(steps.keys() & self._liars):
             self._lie_for(steps.pop(name).duties, name, round)
@@ -138,6 +141,12 @@ class World:
             self._mix(name, step, following, uphill)
         self._mix_seconds = (time.perf_counter() - stepped) / max(1, len(learners))
         return plain
+
+    @property
+    def diverged(self) -> bool:
+        """Whether every site's steps blow up. A run with attackers is played out all the same, to draw its curves."""
+        alive = (seat for name, seat in self.seats.items() if not self.plan.down(name))
+        return len(self.honest) == len(self.seats) and all(seat.trainer.guard.diverged for seat in alive)
 
     def _note_course(self, kind: str, peer: str | None, reason: str) -> None:
         for name in self.run.honest:

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from phalanx.errors import PhalanxError
+
 app = typer.Typer(
     help="Serverless PyTorch training for sites that cannot pool data, where some lie and some vanish.",
     no_args_is_help=True,
@@ -16,10 +18,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run file.")]
+
+def _says_something(context: typer.Context, path: Path) -> Path:
+    """An empty run file was not saved or not copied, and the defaults would train on digits in its place."""
+    from phalanx.run import runfile
+
+    if not context.params.get("overrides") and path.is_file() and not runfile.read(path):
+        raise PhalanxError(f"{path} has no settings; `phalanx init` writes a run file to start from")
+    return path
+
+
+RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run file.", callback=_says_something)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key of the run file. May be repeated."),
+    typer.Option(
+        "--set", metavar="SECTION.KEY=VALUE", help="Override a key of the run file. May be repeated.", is_eager=True
+    ),
 ]
 SiteName = Annotated[str, typer.Option("--as", metavar="NAME", help="Which of the run's peers this is.")]
 KeyFile = Annotated[

@@ -1,8 +1,6 @@
 """The commands that run one site, and that hand on its model."""
 
 import logging
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -48,37 +46,43 @@ def run(
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is given."),
     ] = None,
-    stay: Annotated[bool, typer.Option("--stay", help="Idle after finishing, for supervisors that restart.")] = False,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Keep running after the end, and hand the model to sites that missed it.")
+    ] = False,
+    copied: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FOLDER", help="Take the finished model from a copy of another site's folder."),
+    ] = None,
 ) -> None:
     """Run one site's node. It resumes by itself after a stop or a crash."""
     from phalanx.daemon import site
-    from phalanx.store import lock
 
     here = site.load(run_file, name, overrides or [], key, out, listen, data)
     logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("phalanx").setLevel(logging.INFO)
 
+    from phalanx.commands.models import locate
+    from phalanx.commands.outcome import Announcer
     from phalanx.daemon import process
     from phalanx.daemon.node import Node
 
     process.tune_allocator()
-    result = process.serve(lambda: Node(here.run, here.identity, here.folder), here.listen, metrics)
-    if result.state == "stranded":
-        raise PhalanxError(f"no neighbour is left at round {result.round}; the same command resumes from there")
-    if result.epsilon is not None:
-        print(f"Privacy spent so far: ε = {result.epsilon:.3g}")
-    if result.budget_spent_at is not None:
-        print(f"The budget ran out, so this site's rows were not trained on from round {result.budget_spent_at}.")
-    if lock.has_left(here.folder):
-        print(f"Left the run at round {result.round}.")
-    elif result.state == "stopped":
-        print(f"Stopped at round {result.round}. The same command resumes from there.")
-    else:
-        length = f"{result.steps} steps in {result.round} rounds" if result.steps else f"{result.round} rounds"
-        print(f"Finished {length}. The model is {here.folder / 'model.safetensors'}", flush=True)
-        if stay:
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-            signal.pause()
+    hooks, copy = Announcer(here.folder, stay), copied and locate(copied)
+    result = process.serve(lambda: Node(here.run, here.identity, here.folder, hooks, copy=copy), here.listen, metrics)
+    raise typer.Exit(int(result.verdict == "failed"))
+
+
+@app.command()
+def verify(
+    source: Source,
+    run_file: Annotated[Path, typer.Option("--run", metavar="RUN.toml", help="The run file.")],
+    overrides: Overrides = None,
+) -> None:
+    """Check that a model is the one that the sites signed, and say who took part. It needs no key and no network."""
+    from phalanx.commands.verify import verify
+    from phalanx.run import runfile
+
+    print(*verify(source, runfile.load(run_file, overrides or [])), sep="\n")
 
 
 @app.command()
@@ -103,31 +107,54 @@ def leave(
     from phalanx.commands.leave import leave
     from phalanx.daemon import site
 
-    was_running, unreached = leave(site.load(run_file, name, overrides or [], key, out))
+    was_running, unreached, over = leave(site.load(run_file, name, overrides or [], key, out))
     if unreached:
         causes = "; ".join(f"{member}: {cause}" for member, cause in unreached.items())
         told = " Any that had a link with its node heard from the node." if was_running else ""
         raise PhalanxError(
             f"{name} has left, but not every neighbour confirmed it ({causes}).{told} "
-            f"Run this again later, or have them set fill_in = false in {name}'s [[peers]] entry"
+            "Run this again while they run, or have them run `phalanx forget`, which erases what they remember"
         )
-    print(f"{name} has left, and every neighbour has been told.")
+    sequel = f"signed the final model ({', '.join(over)}), and erased what it remembered then" if over else ""
+    print(f"{name} has left, and every neighbour has been told{sequel and f', or has {sequel}'}.")
+
+
+@app.command()
+def forget(
+    place: Annotated[Path, typer.Argument(metavar="RUN.toml|FOLDER", help="A site's run file, or an --out folder.")],
+    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Do it for this site alone.")] = None,
+) -> None:
+    """Erase all that a node that is not running remembers of its neighbours. Its model and checkpoints stay."""
+    from phalanx.commands.leave import forget
+    from phalanx.store import lock
+
+    for folder in forget((lock.home(place) if place.is_file() else place) / (name or "")):
+        print(f"{folder} now holds nothing about its neighbours' data.")
 
 
 @app.command()
 def export(
     source: Source,
-    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("model.safetensors"),
-    node: Annotated[str | None, typer.Option(help="Whose model to take from a cluster. Default: the first.")] = None,
+    out: Annotated[Path, typer.Option(help="The file to write: .safetensors or .onnx.")] = Path("model.safetensors"),
+    node: Annotated[str | None, typer.Option(help="Whose folder to take it from, in a cluster.")] = None,
     trained: Annotated[bool, typer.Option("--trained", help="Leave out the frozen parameters.")] = False,
+    with_local: Annotated[
+        bool, typer.Option("--with-local", help="Put in the parts that are this site's own.")
+    ] = False,
     adapter: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write a peft model's adapter there, and no model.")
     ] = None,
+    run_file: Annotated[
+        Path | None, typer.Option("--run", metavar="RUN.toml", help="For ONNX: the run file, to build your own model.")
+    ] = None,
+    overrides: Overrides = None,
 ) -> None:
-    """Write a run's model, with its hash and where it came from."""
+    """Write a run's model, with its hash, its receipt and where it came from."""
     from phalanx.commands import models
+    from phalanx.run import runfile
 
     if adapter:
         print(*models.export_adapter(source, node, adapter), sep="  ")
     else:
-        print(models.export(source, node, out, trained), out, sep="  ")
+        run = runfile.load(run_file, overrides or []) if run_file else None
+        print(models.export(source, node, out, trained, with_local, run), out, sep="  ")

@@ -12,12 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from phalanx.errors import PhalanxError
-from phalanx.store import lock
+from phalanx.protocol.statements import Scores
+from phalanx.store import lock, scores, wording
 from phalanx.store.telemetry import duration
 
 STALE_SECONDS = 10.0
-RUNNING = ("starting", "training", "alone")
+RUNNING = ("starting", "training", "alone", "closing")
 COLOURS = {"alive": "green", "suspected": "yellow", "lost": "red", "stalled": "red"}
+COLOURS |= {"complete": "green", "partial": "yellow", "failed": "red"}
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -34,7 +36,7 @@ def read(folder: Path) -> list[dict[str, Any]]:
 
 
 def show(folder: Path, as_json: bool, once: bool) -> int:
-    """Returns the exit status: 0 if every node is running or has finished."""
+    """Returns the exit status: 0 if every node is running or has finished with a model."""
     console, nodes = Console(highlight=False), read(folder)
     if as_json:
         print(json.dumps(nodes, indent=2))
@@ -45,11 +47,20 @@ def show(folder: Path, as_json: bool, once: bool) -> int:
             while any(node["state"] in RUNNING for node in nodes):
                 time.sleep(1)
                 live.update(_draw(nodes := read(folder)), refresh=True)
-    return int(any(node["state"] not in (*RUNNING, "finished") for node in nodes))
+    return int(any(node["state"] not in (*RUNNING, "finished") or node.get("verdict") == "failed" for node in nodes))
 
 
 def _draw(nodes: list[dict[str, Any]]) -> Group:
-    return Group(*(part for node in nodes for part in (_headline(node), _neighbours(node))))
+    return Group(*(Group(_headline(node), _neighbours(node), *_outcome(node)) for node in nodes))
+
+
+def _outcome(node: dict[str, Any]) -> list[Text]:
+    if not (verdict := node.get("verdict")):
+        return []
+    sites = {name: Scores.model_validate(each) for name, each in node["sites"].items()}
+    lines = wording.score_lines(sites, scores.pool(sites.values()), node["classes"])
+    last = wording.last_line(verdict, node["findings"], node["model"])
+    return [*(Text(line, no_wrap=True) for line in lines), Text(last, f"bold {COLOURS[verdict]}")]
 
 
 def _headline(node: dict[str, Any]) -> Text:

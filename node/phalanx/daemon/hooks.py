@@ -9,6 +9,7 @@ from phalanx.daemon.communicator import Communicator
 from phalanx.learning.task import Task
 from phalanx.protocol.work import Event
 from phalanx.run.fields import Phase
+from phalanx.store.results import Result
 from phalanx.training.feeds import Address, Feeds
 from phalanx.training.trainer import Trainer
 
@@ -19,6 +20,9 @@ class Hooks:
     gate: Callable[[str], Awaitable[None]] | None = None
     """Awaited with a member's name before anything from that member is looked at."""
 
+    stays = False
+    """Whether a node that has finished keeps its links, to hand out the model, until it is stopped."""
+
     def task(self, task: Task) -> Task:
         """The task that the node will train on."""
         return task
@@ -26,6 +30,9 @@ class Hooks:
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         """What the node will send, and to whom."""
         return {(sender, None): half for sender, half in halves.items()}
+
+    def concluded(self, result: Result) -> None:
+        """The results are written."""
 
     def attach(self, communicator: Communicator) -> None:
         """The node is listening. This is called on its event loop."""

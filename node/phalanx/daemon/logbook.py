@@ -9,9 +9,11 @@ from typing import Any
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.progress import Progress
 from phalanx.learning.evaluation import PROGRESS_ROWS, Score
+from phalanx.protocol.statements import Gap
 from phalanx.protocol.work import Event, Step
 from phalanx.run.config import Run
-from phalanx.store import results
+from phalanx.store import results, scores
+from phalanx.store.attendance import Attendance
 from phalanx.store.results import Result
 from phalanx.store.telemetry import Journal, Timing
 from phalanx.training.trainer import Trainer
@@ -30,6 +32,8 @@ class Logbook:
         self._choices: list[dict[str, Any]] = []
         self._evaluated = 0
         self._began = self._mixed = 0.0
+        self._name, self._attendance = name, Attendance(name)
+        self._final: Score | None = None
 
     @property
     def trained(self) -> int:
@@ -41,8 +45,16 @@ class Logbook:
         """How far the node is, in the unit of `length`."""
         return self.position if self._counts_steps else self.trained
 
+    @property
+    def extent(self) -> tuple[int, int | None]:
+        """The site's own rounds so far, and its steps if the run file gives those."""
+        if self._counts_steps:
+            return self.trained, self.position
+        return min(self.trained, self.length or self.trained), None
+
     def record(self, event: Event) -> None:
         """Any thread may call it."""
+        self._attendance.note(event, self.position if self._counts_steps else event.round)
         self._journal.event(event)
         self._hooks.event(event)
 
@@ -70,6 +82,18 @@ class Logbook:
         if step.round < step.horizon:
             self.timing.end_round(self.round - step.round)
 
+    def note_agreed(self) -> None:
+        self._mixed = time.perf_counter() if self.started else 0.0
+
+    def gaps(self, trainer: Trainer) -> list[Gap]:
+        if trainer.guard.astray:
+            self._attendance.begin(self._name, "diverged", max(0, self.done - 1))
+        return self._attendance.gaps(self.done)
+
+    def final_score(self, trainer: Trainer) -> Score:
+        self._final = self._final or self._evaluate(trainer, math.inf)
+        return self._final
+
     def evaluate_if_due(self, trainer: Trainer) -> None:
         if self.length and self.round < self._horizon and results.evaluation_due(self._run, self._evaluated, self.done):
             self._evaluate(trainer, PROGRESS_ROWS)
@@ -90,14 +114,15 @@ class Logbook:
         )
 
     def result(self, trainer: Trainer, state: results.State, epsilon: float | None, bytes_sent: int) -> Result:
-        round = self.trained if self._counts_steps else min(self.trained, self.length or self.trained)
-        result = Result(state, round, epsilon=epsilon, steps=self.position if self._counts_steps else None)
+        round, steps = self.extent
+        result = Result(state, round, epsilon=epsilon, steps=steps, site=self._name)
         if state == "stopped":
             return result
         return replace(
             result,
-            score=self._evaluate(trainer, math.inf),
-            alone=results.alone(self._run, trainer.node.name),
+            score=self.final_score(trainer),
+            classes=scores.class_names(trainer.learner.task),
+            alone=None if trainer.learner.own_loop else results.alone(self._run, self._name),
             disagreement=trainer.node.disagreement,
             rounds_per_second=self.timing.rounds_per_second,
             longest_round_seconds=self.timing.longest,

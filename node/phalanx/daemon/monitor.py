@@ -15,10 +15,12 @@ from prometheus_client.registry import Collector
 from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.progress import Progress
 from phalanx.errors import PhalanxError
+from phalanx.protocol.core import Core
 from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Goodbye
 from phalanx.protocol.work import ENDLESS
-from phalanx.store import lock
+from phalanx.store import lock, results
+from phalanx.store.results import Result
 
 SECONDS = 1.0
 
@@ -43,7 +45,7 @@ def snapshot(communicator: Communicator) -> dict[str, Any]:
         }
     return {
         "node": core.name,
-        "state": "starting" if not core.started else "training" if barrier.alone_since is None else "alone",
+        "state": _state(core),
         "round": progress.round,
         "rounds": core.horizon.round if core.horizon.round < ENDLESS and not cadence else None,
         "step": progress.done if cadence else None,
@@ -60,12 +62,19 @@ def snapshot(communicator: Communicator) -> dict[str, Any]:
     }
 
 
+def _state(core: Core) -> str:
+    if core.closing.begun:
+        return "closing"
+    return "starting" if not core.started else "training" if core.barrier.alone_since is None else "alone"
+
+
 class Monitor(Collector):
     """`start` and `close` are for the event loop."""
 
     def __init__(self, communicator: Communicator, folder: Path) -> None:
         self._communicator, self._folder = communicator, folder
         self._latest = snapshot(communicator)
+        self._outcome: dict[str, Any] = {}
         self._closing = asyncio.Event()
         self._watching: asyncio.Task[None] | None = None
 
@@ -82,18 +91,28 @@ class Monitor(Collector):
     def start(self) -> None:
         self._watching = asyncio.create_task(self._watch())
 
-    async def close(self, state: str, progress: Progress) -> None:
+    def conclude(self, result: Result) -> None:
+        """Any thread may call it."""
+        told = results.as_json(result)
+        shown = {key: told[key] for key in ("state", "verdict", "findings", "model", "sites", "overall", "classes")}
+        self._outcome = (
+            shown | {"waiting_for": [], "accuracy": result.score.accuracy, "loss": result.score.loss}
+            if result.verdict
+            else {"state": result.state}
+        )
+
+    async def close(self, progress: Progress) -> None:
         self._closing.set()
         if self._watching:
             await self._watching
         self._communicator.progress = progress
-        self._latest = snapshot(self._communicator) | {"state": state, "waiting_for": []}
+        self._latest = snapshot(self._communicator) | {"state": "failed", "waiting_for": []} | self._outcome
         self._write()
 
     async def _watch(self) -> None:
         """Keep status.json fresh, and notice `phalanx leave`."""
         while not self._closing.is_set():
-            self._latest = snapshot(self._communicator)
+            self._latest = snapshot(self._communicator) | self._outcome
             await asyncio.to_thread(self._write)
             if lock.has_left(self._folder):
                 self._communicator.stop(Goodbye.LEAVING)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import torch
 
 from phalanx.daemon import background
 from phalanx.daemon.communicator import Communicator
+from phalanx.daemon.finale import Finale
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.logbook import Logbook
 from phalanx.daemon.monitor import Monitor
@@ -36,16 +37,19 @@ from phalanx.protocol.work import (
     Exclude,
     Fork,
     Inherit,
+    Lend,
     Offer,
     Release,
     Step,
+    Turn,
 )
 from phalanx.run import topology
 from phalanx.run.config import Run
-from phalanx.store import lock, results
+from phalanx.store import lock, receipt, results, verdict
 from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
+from phalanx.store.signing import Keyring
 from phalanx.training import same_start
 from phalanx.training.feeds import Feeds
 from phalanx.training.trainer import Trainer, make_learner
@@ -75,7 +79,7 @@ class Node:
 
     It does all the computing, and the links live on an event loop. Building a node takes the folder's lock and loads
     the task and any checkpoint, and raises PhalanxError if one of them is at fault. Given a `learner`, the caller's
-    own loop decides how many steps there are.
+    own loop decides how many steps there are. Given another site's model as `copy`, `run` takes that and trains none.
     """
 
     def __init__(
@@ -86,12 +90,14 @@ class Node:
         hooks: Hooks | None = None,
         learner: Learner | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
+        copy: Path | None = None,
     ) -> None:
         self.name, self.config = identity.name, run
         self.step: Step | None = None
         """What the next `exchange` will do. None before `open`, and when the run is over."""
         self.ending: Ending | None = None
-        self._hooks, self._loop = hooks or Hooks(), loop or background.loop()
+        self._hooks, self._loop, self._copy = hooks or Hooks(), loop or background.loop(), copy
+        self._connected = False
         with ExitStack() as held:
             if folder:
                 held.enter_context(lock.occupy(folder))
@@ -104,7 +110,7 @@ class Node:
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(learner.model, learner.flat.size, learner.moment.size)
+        self.feeds = Feeds(self.trainer.initial, learner.flat.size, learner.moment.size, learner.model.device)
         self._folder = Folder(folder, self.trainer, logbook.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:
@@ -116,10 +122,13 @@ class Node:
             log.info("%s", line)
         if saved:
             logbook.resume(saved.round, saved.values.get("steps", learner.position))
+        self._keys = Keyring({name: identity.certificates[name] for name in run.members}, identity.key)
+        self._finale = Finale(self.trainer, logbook, self._keys, self._folder, self._hooks, self._tell)
         setup = Setup(
             self.name,
             greeting,
             self.feeds.sizes,
+            self._keys,
             saved.round if saved else None,
             learner.synchronous,
             lock.departed(folder) if folder else (),
@@ -127,6 +136,7 @@ class Node:
             self.trainer.factory.will(),
             len(learner.model),
             logbook.position,
+            self._finale.file_bytes,
         )
         self.communicator = Communicator(
             run,
@@ -148,25 +158,19 @@ class Node:
     def run(self, listen: str | None) -> Result:
         """Train until the last round, or until `stop`. `listen` is None for a dial-only node."""
         try:
-            if (
-                self._folder
-                and self.logbook.done >= self.config.length
-                and results.finished(self._folder.path, self.config)
-            ):
-                self.ending = Ending("finished", "it had finished before")
-            else:
+            if not (result := self._earlier_result()):
                 self.open(listen)
             while self.step:
                 self.exchange()
         except BaseException:
             self.abandon()
             raise
-        return self.close()
+        return self._leave_with(lambda: self._stay_again(result, listen) if result else self._conclude())
 
     def open(self, listen: str | None) -> None:
         """Listen, and wait until the run may begin."""
         self._on_loop(self._open(listen))
-        self._await_order()
+        self._await_decision()
         if self.ending and self.ending.state == "refused":
             raise PhalanxError(self.ending.reason)
         if not self.ending or self.ending.state == "finished":
@@ -182,7 +186,7 @@ class Node:
         logbook.timing.lap("step", time.perf_counter())
         # The model stays as it is until the mix, so evaluating it now costs no time on a slow link.
         logbook.evaluate_if_due(self.trainer)
-        if (decision := self._await_order()) is None:
+        if (decision := self._await_decision()) is None:
             return False
         logbook.timing.lap("wait", time.perf_counter())
         self._hooks.phase(step.round, "wait")
@@ -197,38 +201,29 @@ class Node:
         """The caller's loop has ended, and `obstacle` says why it cannot be gone on with. There is a new `step`."""
         self.logbook.length = self.round
         self._tell(lambda core: core.out_of_steps(obstacle))
-        self._await_order()
+        self._await_decision()
 
     def stop(self, goodbye: Goodbye = Goodbye.STOPPING) -> None:
         """Any thread, or a signal handler, may call it."""
         self._loop.call_soon_threadsafe(self.communicator.stop, goodbye)
 
     def close(self) -> Result:
-        """Say goodbye, save, and let go of the folder. A node that still has a `step` counts as stopped."""
-        ending = self.ending.state if self.ending else "stopped"
-        # Being left alone in the mixing-only rounds costs no step.
-        finished = ending == "finished" or (
-            ending == "stranded" and self.logbook.done >= (self.logbook.length or math.inf)
-        )
-        state = "failed"
-        try:
-            self._disconnect(finished)
-            result = self._conclude("finished" if finished else "stranded" if ending == "stranded" else "stopped")
-            state = result.state
-        finally:
-            self._release(state)
-        return result
+        """End the run with the others, save, and let go of the folder. A node that still has a `step` has stopped."""
+        return self._leave_with(self._conclude)
 
     def abandon(self) -> None:
         """End after an error, and save nothing: the model may be halfway through a step."""
-        try:
-            self._disconnect(finished=False)
-        finally:
-            self._release("failed")
+        with self._held:
+            try:
+                self._disconnect(finished=False)
+            finally:
+                if self.monitor:
+                    self._on_loop(self.monitor.close(self.logbook.progress(self.trainer)))
 
     # On the event loop
 
     async def _open(self, listen: str | None) -> None:
+        self._connected = True
         await self.communicator.open(listen)
         if self.monitor:
             self.monitor.start()
@@ -259,7 +254,8 @@ class Node:
         stepped = time.perf_counter()
         parcels = self.feeds.encode(halves, step, trainer.codec(step), trainer.moments())
         work = time.perf_counter() - stepped + self.logbook.timing.last["mix"]
-        return Offer(parcels, trainer.factory.unfit(), trainer.liars, (stepped - began) / (step.local_steps or 1), work)
+        seconds = (stepped - began) / (step.local_steps or 1)
+        return Offer(parcels, trainer.factory.unfit(), trainer.liars, seconds, work, trainer.guard.diverged)
 
     def _note_budget_spent(self, round: int) -> None:
         if self.logbook.budget_spent_at is None:
@@ -267,19 +263,22 @@ class Node:
             reason = "another step would exceed privacy.epsilon, so it only mixes, and the model may forget its data"
             self.logbook.record(Event(round, "budget-spent", None, reason))
 
-    def _await_order(self) -> Decision | None:
-        """Do chores until there is a Decision to return, or a Step or an Ending to follow."""
+    def _await_order(self) -> Turn:
+        """Do chores until there is something else."""
         while True:
-            match order := self.communicator.orders.get():
-                case Decision():
-                    return order
-                case Step() | Ending():
-                    self._follow(order)
-                    return None
-                case Exception():
-                    raise order
-                case _:
-                    self._do(order)
+            if isinstance(order := self.communicator.orders.get(), Exception):
+                raise order
+            if not isinstance(order, Chore):
+                return order
+            self._do(order)
+
+    def _await_decision(self) -> Decision | None:
+        """None if there was a Step or an Ending to follow instead."""
+        if isinstance(order := self._await_order(), Decision):
+            return order
+        assert isinstance(order, Step | Ending)
+        self._follow(order)
+        return None
 
     def _follow(self, order: Step | Ending) -> None:
         if isinstance(order, Step):
@@ -307,6 +306,8 @@ class Node:
                     self._folder.save_memory(self.round)
             case Inherit(peer, will):
                 self.trainer.factory.inherit(peer, will)
+            case Lend():
+                self._finale.lend(chore)
 
     def _tell(self, news: Callable[[Core], object]) -> None:
         self._loop.call_soon_threadsafe(self.communicator.tell, news)
@@ -318,26 +319,88 @@ class Node:
         finally:
             future.cancel()
 
+    # The end
+
+    def _leave_with(self, conclude: Callable[[], Result]) -> Result:
+        try:
+            return conclude()
+        finally:
+            self.abandon()
+
     def _disconnect(self, finished: bool) -> None:
         self.step = None
         self.trainer.agents.close()
-        self._on_loop(self.communicator.close(finished))
+        if self._connected:
+            self._connected = False
+            self._on_loop(self.communicator.close(finished))
 
-    def _release(self, state: str) -> None:
-        with self._held:
-            if self.monitor:
-                self._on_loop(self.monitor.close(state, self.logbook.progress(self.trainer)))
-
-    def _conclude(self, state: results.State) -> Result:
-        while not self.communicator.orders.empty():
-            if isinstance(order := self.communicator.orders.get(), Exclude):
-                self._do(order)  # A member that left at the last moment is erased all the same.
-        self.feeds.replicas.clear()  # Makes room for the copies that are about to be saved.
-        logbook = self.logbook
+    def _conclude(self) -> Result:
+        logbook, finale = self.logbook, self._finale
+        state = self.ending.state if self.ending and self.ending.state != "refused" else "stopped"
+        # Being left alone in the mixing-only rounds costs no step.
+        trained = state == "finished" or (state == "stranded" and logbook.done >= (logbook.length or math.inf))
         epsilon = self._ledger.close() if self._ledger and (logbook.started or state != "stopped") else None
-        if self._folder and logbook.started:
-            self._folder.close(logbook.trained, logbook.position)
+        if state == "diverged":
+            finale.failure = verdict.ALL_DIVERGED
+        elif state != "stopped":
+            self.feeds.replicas.clear()  # Makes room for the copies that are about to be made.
+            if not finale.close(trained, epsilon, self._await_order):
+                state = "stopped"
+            elif trained or finale.receipt:
+                state = "finished"
+        if not (stays := self._hooks.stays and finale.receipt):
+            self._disconnect(state == "finished")
+            while not self.communicator.orders.empty():
+                if isinstance(order := self.communicator.orders.get(), Exclude):
+                    self._do(order)  # A member that left at the last moment is erased all the same.
+        result = self._announce(self._save(state, epsilon))
+        while stays and not finale.stopped:
+            finale.stopped = isinstance(self._await_order(), Ending)
+        return result
+
+    def _save(self, state: results.State, epsilon: float | None) -> Result:
+        """The results come before the last checkpoint, which a full disk can do without."""
+        logbook, folder = self.logbook, self._folder
         result = logbook.result(self.trainer, state, epsilon, self.communicator.links.bytes_sent)
-        if self._folder and logbook.started and state != "stopped":
-            results.write(self._folder.path, self.config, self.trainer.node, result)
+        if state != "stopped":
+            result = self._finale.judge(result)
+        if folder and result.verdict:
+            if result.verdict == "failed":
+                results.write_failure(folder.path, self.trainer.learner)
+            results.write(folder.path, result)
+        if folder and (logbook.started or result.model):
+            saved = folder.close(logbook.trained, logbook.position)
+            if not saved and not result.verdict:
+                raise PhalanxError(f"cannot write a checkpoint in {folder.path}; it will resume from an earlier one")
+        return result
+
+    def _announce(self, result: Result) -> Result:
+        if self.monitor:
+            self.monitor.conclude(result)
+        self._hooks.concluded(result)
+        return result
+
+    def _earlier_result(self) -> Result | None:
+        """The result of a run that needs no training here, because this site or the one in `copy` has finished it."""
+        if not self._folder:
+            return None
+        if result := results.finished(self._folder.path, self.config):
+            return result
+        if self._copy:
+            self._finale.take_copy(self._copy)
+        elif (own := self._folder.path / results.MODEL).exists():
+            with suppress(PhalanxError):  # The node may have died between its receipt and its result.
+                self._finale.take_copy(own)
+        return self._finale.receipt and self._save("finished", self._ledger.close() if self._ledger else None)
+
+    def _stay_again(self, result: Result, listen: str | None) -> Result:
+        self._announce(result)
+        if self._hooks.stays and self._folder:
+            model, file, seals = self._folder.path / results.MODEL, None, []
+            with suppress(PhalanxError):  # An earlier release's model has no receipt.
+                signed = receipt.check(model, self.config, self._keys)
+                file, seals = (signed.model, model.read_bytes()), signed.signed
+            self.communicator.core.stay(file, seals)
+            self._on_loop(self._open(listen))
+            self._await_order()
         return result

@@ -1,5 +1,6 @@
 """Counting right and wrong classes, one batch at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ IGNORED = -100
 """The label that torch's losses skip unless told otherwise."""
 MOST_SCORES = 2**22
 """The AUROC needs every row's score, and is given up beyond this many."""
+REGRESSIONS = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
 
 
 class Classes(NamedTuple):
@@ -34,6 +36,8 @@ class Witness(TorchFunctionMode):
         super().__init__()
         self.calls: list[Classes] = []
         self.logits = False
+        self.fits: list[tuple[Tensor, Tensor]] = []
+        """The predictions and targets that it hands to a regression's loss."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -41,6 +45,8 @@ class Witness(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
             self.calls.append(Classes(args[0].detach(), args[1], kwargs.get("ignore_index", IGNORED)))
+        if func in REGRESSIONS and len(args) > 1 and args[0].shape == args[1].shape:
+            self.fits.append((args[0].detach(), args[1].detach()))
         self.logits |= func is functional.binary_cross_entropy_with_logits
         return func(*args, **kwargs)
 
@@ -63,7 +69,7 @@ class Witness(TorchFunctionMode):
 
 class Tally:
     def __init__(self) -> None:
-        self._rows, self._right = Counter[int](), Counter[int]()
+        self.rows, self.guesses, self._right = Counter[int](), Counter[int](), Counter[int]()
         self._margins: list[tuple[Tensor, Tensor]] = []
         """With two classes: each row's score for the second, and whether it has that class."""
         self._single: list[tuple[Tensor, Tensor]] | None = []
@@ -77,7 +83,7 @@ class Tally:
             counted = classes.counted()
             labels = classes.labels[counted]
             self._count(classes.scores.argmax(dim=1)[counted], labels)
-            if classes.scores.shape[1:] == (2,) and self._rows.total() <= MOST_SCORES:
+            if classes.scores.shape[1:] == (2,) and self.rows.total() <= MOST_SCORES:
                 scores = classes.scores[counted].float()
                 self._margins.append(((scores[:, 1] - scores[:, 0]).cpu(), (labels == 1).cpu()))
         elif self._single is not None and _yes_or_no(outputs, targets):
@@ -85,25 +91,48 @@ class Tally:
         else:
             self._single = None
 
-    def result(self) -> tuple[float | None, dict[int, float], float | None]:
-        """The accuracy, each class's recall, and the AUROC."""
-        if self._single and not self._rows:
+    def result(self) -> tuple[float | None, dict[int, float], float | None, float | None]:
+        """The accuracy, each class's recall, the AUROC and the average precision."""
+        if self._single and not self.rows:
             scores, positive = map(torch.cat, zip(*self._single, strict=True))
             # One output is a logit if the loss says so or if it leaves [0, 1], and otherwise a probability.
             logits = self._logits or bool(((scores < 0) | (scores > 1)).any())
             self._count((scores > (0.0 if logits else 0.5)).long(), positive.long())
             self._margins = self._single
-        if not (rows := self._rows.total()):
-            return None, {}, None
-        recall = {label: self._right[label] / count for label, count in sorted(self._rows.items())}
+        if not (rows := self.rows.total()):
+            return None, {}, None, None
+        recall = {label: self._right[label] / count for label, count in sorted(self.rows.items())}
         whole = len(recall) == 2 and sum(len(scores) for scores, _ in self._margins) == rows
-        auroc = _auroc(*map(torch.cat, zip(*self._margins, strict=True))) if whole else None
-        return self._right.total() / rows, recall, auroc
+        if not whole or (ranked := [*map(torch.cat, zip(*self._margins, strict=True))])[0].isnan().any():
+            return self._right.total() / rows, recall, None, None
+        return self._right.total() / rows, recall, _auroc(*ranked), _average_precision(*ranked)
 
     def _count(self, guesses: Tensor, labels: Tensor) -> None:
-        for counter, chosen in (self._rows, labels), (self._right, labels[guesses == labels]):
+        for counter, chosen in (self.rows, labels), (self.guesses, guesses), (self._right, labels[guesses == labels]):
             found, counts = chosen.unique(return_counts=True)
             counter.update(dict(zip(map(int, found.tolist()), counts.tolist(), strict=True)))
+
+
+class Errors:
+    """A regression's squared error, beside that of the best constant."""
+
+    def __init__(self) -> None:
+        self._count, self._error, self._mean, self._squares = 0, 0.0, 0.0, 0.0
+
+    def add(self, fits: list[tuple[Tensor, Tensor]]) -> None:
+        if len(fits) != 1 or not fits[0][1].numel() or fits[0][1].is_complex():
+            return
+        outputs, targets = (each.cpu().double() for each in fits[0])
+        count, shift = targets.numel(), float(targets.mean()) - self._mean
+        self._error += float((outputs - targets).square().sum().nan_to_num(math.inf))
+        self._squares += count * (float(targets.var(correction=0)) + shift**2 * self._count / (self._count + count))
+        self._count += count
+        self._mean += shift * count / self._count
+
+    def result(self) -> list[float] | None:
+        if not self._count or not math.isfinite(self._squares):
+            return None
+        return [min(1e99, self._error / self._count), self._mean, self._squares / self._count]
 
 
 def _yes_or_no(outputs: Any, targets: Any) -> bool:
@@ -117,3 +146,12 @@ def _auroc(scores: Tensor, positive: Tensor) -> float:
     negatives = scores[~positive].sort().values
     below = sum(torch.searchsorted(negatives, scores[positive], right=right).double() for right in (False, True))
     return float(torch.as_tensor(below).mean()) / (2 * len(negatives))
+
+
+def _average_precision(scores: Tensor, positive: Tensor) -> float:
+    """The mean, over the rows of the rarer class, of the precision among all rows that score at least as high."""
+    if 2 * int(positive.sum()) > len(positive):
+        scores, positive = -scores, ~positive
+    rare = scores[positive]
+    found, flagged = (len(each) - torch.searchsorted(each.sort().values, rare) for each in (rare, scores))
+    return float((found.double() / flagged).mean())

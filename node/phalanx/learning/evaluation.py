@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from phalanx.errors import PhalanxError
 from phalanx.learning import batches, modes
-from phalanx.learning.accuracy import Tally, Witness
+from phalanx.learning.accuracy import Errors, Tally, Witness
 from phalanx.learning.batches import Batch
 from phalanx.learning.learner import Learner
 from phalanx.learning.metrics import Metrics
@@ -34,6 +34,15 @@ class Score:
     recall: dict[int, float] = field(default_factory=dict)
     auroc: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
+    rows: int = 0
+    counts: dict[int, int] = field(default_factory=dict)
+    """How many labels each class has."""
+    guesses: dict[int, int] = field(default_factory=dict)
+    """How often each was predicted."""
+    average_precision: float | None = None
+    """With two classes, for the rarer one."""
+    regression: list[float] | None = None
+    """The mean squared error, and the targets' mean and variance, which is a constant's error."""
 
 
 def evaluate(learner: Learner, limit: float = math.inf) -> Score:
@@ -42,7 +51,7 @@ def evaluate(learner: Learner, limit: float = math.inf) -> Score:
     if task.test is None:
         return Score()
     learner.flat.refresh()
-    tally, metrics = Tally(), Metrics(task.metrics, learner.model.device)
+    tally, errors, metrics = Tally(), Errors(), Metrics(task.metrics, learner.model.device)
     has_head = any(not path.startswith("model.") for path in learner.flat.parts.shared | learner.flat.parts.local)
     rows, loss, weights = 0, 0.0, 0
     with modes.evaluating(learner.objective):
@@ -56,12 +65,18 @@ def evaluate(learner: Learner, limit: float = math.inf) -> Score:
                 padding = classes.ignored if weight < classes.labels.numel() else None
             loss, weights = loss + (weight and weight * outcome.loss.item()), weights + weight
             tally.add(outcome, classes, witness.logits)
+            errors.add(witness.fits)
             metrics.add(outcome.outputs, outcome.targets, count, padding)
             if (rows := rows + count) >= limit:
                 break
     if not rows:
         return Score()
-    return Score(loss / weights if weights and math.isfinite(loss) else None, *tally.result(), metrics.result())
+    accuracy, recall, auroc, precision = tally.result()
+    mean_loss = loss / weights if weights and math.isfinite(loss) else None
+    counts, guesses = dict(sorted(tally.rows.items())), dict(sorted(tally.guesses.items()))
+    return Score(
+        mean_loss, accuracy, recall, auroc, metrics.result(), rows, counts, guesses, precision, errors.result()
+    )
 
 
 def _outcomes(learner: Learner, data: Data) -> Iterator[tuple[int, Outcome, Witness]]:

@@ -8,6 +8,7 @@ from phalanx.protocol import wire
 from phalanx.protocol.lane import Lane, Mode
 from phalanx.protocol.messages import ChunkSizes, Control, Status
 from phalanx.protocol.outbox import Outbox
+from phalanx.protocol.statements import Signed
 from phalanx.protocol.work import Encode, Parcel, Release, Work
 
 CONTROL_PER_SECOND = 200
@@ -48,7 +49,7 @@ class Connections:
         if (old := self.open.pop(member, None)) and any(each.mode is Mode.FORKED for each in old.outbox.lanes.values()):
             self._work().orders.append(Release(member))
 
-    def send(self, member: str, message: Control) -> None:
+    def send(self, member: str, message: Control | Signed) -> None:
         if connection := self.open.get(member):
             connection.outbox.send(message)
             self._work().flush.add(member)

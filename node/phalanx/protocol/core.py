@@ -1,21 +1,20 @@
 """One node's whole protocol: bytes, offers and time go in, and one batch of work comes out."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from phalanx.errors import Violation
-from phalanx.protocol import pace, start
+from phalanx.protocol import pace, start, wire
 from phalanx.protocol.admission import Admission
 from phalanx.protocol.barrier import Barrier, Outcome
 from phalanx.protocol.cadence import Cadence
+from phalanx.protocol.closing import Closing
 from phalanx.protocol.connections import Connection, Connections
 from phalanx.protocol.course import Course
 from phalanx.protocol.events import EventFilter
 from phalanx.protocol.horizon import Horizon
 from phalanx.protocol.membership import Member, Sign, State
 from phalanx.protocol.messages import (
-    ChunkSizes,
     Control,
     Frame,
     Goodbye,
@@ -23,15 +22,21 @@ from phalanx.protocol.messages import (
     Pong,
     Proposal,
     Resync,
+    Slice,
     Status,
     Taken,
+    Want,
     Will,
 )
+from phalanx.protocol.setup import Setup
 from phalanx.protocol.speakers import Speakers
+from phalanx.protocol.statements import Signed
 from phalanx.protocol.work import Apply, Decision, Encode, Ending, Event, Exclude, Inherit, Offer, Parcel, Step, Work
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology
 from phalanx.v1 import peer_pb2 as pb
+
+__all__ = ["Core", "Setup"]
 
 MAX_TICK = 0.25
 """A longer gap between two calls means that this node was not running, which is no fault of its peers."""
@@ -45,27 +50,10 @@ REMINDER_SECONDS = 10.0
 _NOTHING = Work()
 FAREWELLS = {
     Goodbye.FINISHED: (Sign.FINISHED, "it finished"),
+    Goodbye.DONE: (Sign.FINISHED, "it finished"),
     Goodbye.STOPPING: (Sign.GONE, "it was stopped"),
     Goodbye.LEAVING: (Sign.LEFT, "it withdrew from the run"),
 }
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the protocol must know of this node, besides the run file."""
-
-    name: str
-    hello: pb.Hello
-    sizes: ChunkSizes
-    resume_at: int | None = None
-    synchronous: bool = True
-    departed: Collection[str] = ()
-    unfit: frozenset[str] = frozenset()
-    will: bytes | None = None
-    size: int = 0
-    """The number of values in the model."""
-    position: int = 0
-    """The steps that it had taken at `resume_at`."""
 
 
 class Core:
@@ -94,6 +82,7 @@ class Core:
         self._setup, self._patience, self._now = setup, run.network.patience, now
         self._work, self._filter = Work(), EventFilter()
         self._links = Connections(setup.sizes, lambda: self._work)
+        self.closing = Closing(run, graph, setup, self.barrier, self._links, lambda: self._work)
         self._unfit, self._excluded = setup.unfit, set[str]()
         self._agentless = set(run.members) if run.fill_in.method == "drop" else run.refusers
         self._wills_read: set[str] = set()
@@ -101,8 +90,8 @@ class Core:
         self._departed = frozenset(setup.departed) & self.membership.members.keys()
         for name in self._departed:
             self.membership[name].state = State.LEFT
+        self._applying = self._ended = self._diverged = self._mixed = False
         self._announced, self._reviewed = self._status(), -1
-        self._applying = self._ended = False
         self._refused_since = self._linger_until = math.inf
         self._reminded = -math.inf
         self._goodbye: Goodbye | None = None
@@ -139,6 +128,9 @@ class Core:
             self._exclude(member)
         if self._setup.will and member in self.barrier.neighbours:
             self._links.send(member, Will(self._setup.will))
+        self.closing.board.on_link(member, theirs.process)
+        if self.closing.begun:
+            self._links.send(member, Goodbye.FINISHED)
 
     def on_closed(self, member: str, reason: str, now: float) -> None:
         self._advance(now)
@@ -150,7 +142,8 @@ class Core:
         self._advance(now)
         self.membership.expect(member, self.clock)
         self._observe(member, *FAREWELLS[goodbye])
-        self._hang_up(member, FAREWELLS[goodbye][1])
+        if goodbye is not Goodbye.FINISHED:
+            self._hang_up(member, FAREWELLS[goodbye][1])
         if goodbye is Goodbye.LEAVING:
             self._exclude(member)
 
@@ -190,6 +183,9 @@ class Core:
             self._links.feeds, self._unfit = feeds, offer.unfit
             self._review()
         self._offer = offer._replace(parcels=[]) if self.course.cadence else self._offer
+        if offer.diverged != self._diverged:
+            self._diverged = offer.diverged
+            self._links.broadcast(self._status())
         self._links.publish(offer.parcels)
         self._links.request(self.clock)
         self.barrier.open(self.course.round, self.clock, unclocked)
@@ -208,8 +204,14 @@ class Core:
     # The operator, and time
 
     def stop(self, goodbye: Goodbye) -> None:
+        self._ended &= self._goodbye is not None or self._linger_until < math.inf  # It also cuts the closing short.
         self._goodbye = self._goodbye or goodbye
         self._end(Ending("stopped", "the site has left the run" if goodbye is Goodbye.LEAVING else "it was stopped"))
+
+    def stay(self, file: tuple[str, bytes] | None, seals: list[Signed]) -> None:
+        """The run was over before this node started. It only hands out the model, and hears of leavers."""
+        self._ended = True
+        self.closing.serve(file, seals)
 
     def lose_patience(self) -> None:
         """Stop waiting for members that are not there: the caller knows that they will not come."""
@@ -217,14 +219,14 @@ class Core:
 
     def close(self, finished: bool) -> None:
         """Say goodbye. `closed` turns true when the live members have read it, or have had time to."""
-        goodbye = self._goodbye or (Goodbye.FINISHED if finished else Goodbye.STOPPING)
+        goodbye = self._goodbye or (Goodbye.DONE if finished else Goodbye.STOPPING)
         self._links.broadcast(goodbye)
-        linger = self.barrier.deadline.seconds if goodbye is Goodbye.FINISHED else pace.MIN_DEADLINE
+        linger = self.barrier.deadline.seconds if goodbye is Goodbye.DONE else pace.MIN_DEADLINE
         self._ended, self._linger_until = True, self.clock + linger
 
     @property
     def closed(self) -> bool:
-        listening = any(self.membership[member].state is State.ALIVE for member in self._links.open)
+        listening = any(self.membership[member].state in (State.ALIVE, State.FINISHED) for member in self._links.open)
         return self.clock >= self._linger_until or (self._linger_until < math.inf and not listening)
 
     def tick(self, now: float) -> None:
@@ -248,6 +250,8 @@ class Core:
     @property
     def awaited(self) -> list[str]:
         """The members that this node is waiting for."""
+        if self.closing.begun:
+            return self.closing.awaited
         if self.started:
             return self.barrier.awaited
         return [name for name in self.barrier.neighbours if self.membership[name].state is State.EXPECTED]
@@ -257,10 +261,15 @@ class Core:
             if self._reviewed != self.membership.changes:
                 self._review()
                 self._links.request(self.clock)
-            if not self.started:
+            if self.closing.missed and all(member.state is not State.ALIVE for member in self._neighbours()):
+                self._end(Ending("stranded", "the others have already finished"))
+            elif not self.started:
                 self._begin()
             elif self.barrier.waiting:
                 self._poll()
+        elif self._linger_until == math.inf:
+            self._note_departures()
+            self.closing.poll(self.clock)
         if self._work == _NOTHING:
             return None
         work, self._work = self._work, Work()
@@ -279,7 +288,7 @@ class Core:
             self.barrier.on_frame(member, frame, self.clock)
 
     def _on_control(self, member: str, link: Connection, message: Control, now: float) -> bool:
-        """Returns whether the message made room for frames."""
+        """Returns whether the message brought a model nearer."""
         peer = self.membership[member]
         match message:
             case Taken(sender, sequence) if (lane := link.outbox.lanes.get(sender)) and lane.acknowledge(sequence):
@@ -302,6 +311,15 @@ class Core:
                 if member not in self._wills_read:
                     self._wills_read.add(member)
                     self._work.orders.append(Inherit(member, text))
+            case list():
+                for signed in message:
+                    self.closing.board.hear(member, signed)
+            case Want():
+                self.closing.handover.on_want(member, message)
+            case Slice():
+                link.frame_began, peer.received = None, peer.received + len(message.data)
+                self.closing.handover.on_slice(member, message)
+                return len(message.data) == wire.SLICE_BYTES
             case Goodbye():
                 self.on_goodbye(member, message, now)
         return False
@@ -335,7 +353,10 @@ class Core:
 
     def _poll(self) -> None:
         barrier = self.barrier
-        if outcome := barrier.poll(self.clock):
+        if self._diverged and self._all_diverged():
+            self._end(Ending("diverged", "the steps of this site and of all its neighbours blow up"))
+        elif outcome := barrier.poll(self.clock):
+            self._mixed = True
             self._decide(outcome)
         elif not self._applying and (frames := barrier.make_room()):
             self._applying = True
@@ -380,8 +401,12 @@ class Core:
     def _give_up(self, alone: float) -> None:
         if all(member.state in (State.FINISHED, State.LEFT, State.STALLED) for member in self._neighbours()):
             self._end(Ending("stranded", "every neighbour has finished, left or stalled"))
-        elif alone >= self._patience:
-            self._end(Ending("stranded", f"no neighbour for {alone:.0f} s"))
+        elif (waited := alone if self._mixed else self.clock) >= self._patience:
+            self._end(Ending("stranded", f"no neighbour for {waited:.0f} s"))
+
+    def _all_diverged(self) -> bool:
+        heard = [each for each in self._neighbours() if each.status.diverged or each.state is State.ALIVE]
+        return all(each.status.diverged for each in heard) and bool(heard or not self.barrier.neighbours)
 
     def _end(self, ending: Ending) -> None:
         if not self._ended:
@@ -403,10 +428,13 @@ class Core:
         self._links.route(self.speakers.audience)
         self._work.dial += sorted(members.keys() - self._dialled)
         self._dialled.update(members)
-        departed = frozenset(name for name, member in members.items() if member.state is State.LEFT)
+        self._note_departures()
+        self._reviewed = self.membership.changes
+
+    def _note_departures(self) -> None:
+        departed = frozenset(name for name, member in self.membership.members.items() if member.state is State.LEFT)
         if departed != self._departed:
             self._departed = self._work.departed = departed
-        self._reviewed = self.membership.changes
 
     def _observe(self, member: str, sign: Sign, reason: str) -> None:
         self.membership.observe(member, sign, reason, self.clock, self.barrier.round)
@@ -432,7 +460,7 @@ class Core:
 
     def _status(self) -> Status:
         hops = 0 if self.started else start.linked_hops(self._neighbours())
-        return Status(self.barrier.round, self.started, hops, self.barrier.waiting)
+        return Status(self.barrier.round, self.started, hops, self.barrier.waiting, self._diverged)
 
     def _advance(self, now: float) -> float:
         gap, self._now = now - self._now, now

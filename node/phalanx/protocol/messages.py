@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from phalanx.protocol.statements import Signed
+
 WHOLE = "float32"
 """The codec of a frame that holds the whole replica."""
 FINE = "int8"
@@ -51,12 +53,15 @@ class Status:
     started: bool = False
     linked_hops: int = 0
     waiting: bool = field(default=False, compare=False)
+    diverged: bool = False
 
 
 class Goodbye(Enum):
     FINISHED = 1
+    """It has sent its last frame, and stays for the closing."""
     STOPPING = 2
     LEAVING = 3
+    DONE = 4
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,21 @@ class Will:
     text: bytes
 
 
+@dataclass(frozen=True)
+class Want:
+    model: str
+    frozen: str = ""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """An outbox cuts one of any length into as many as it takes."""
+
+    model: str
+    data: bytes
+    last: bool
+
+
 class Proposal(NamedTuple):
     round: int
     position: int
@@ -98,4 +118,4 @@ class Proposal(NamedTuple):
         return self.position + (round - self.round) * self.stride
 
 
-Control = Proposal | Status | Goodbye | Resync | Taken | Ping | Pong | Will
+Control = Proposal | Status | Goodbye | Resync | Taken | Ping | Pong | Will | Want | Slice | list[Signed]

@@ -2,10 +2,12 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
 
 from phalanx.protocol import wire
 from phalanx.protocol.lane import Lane
-from phalanx.protocol.messages import Control, Goodbye, Ping, Resync, Taken, Will
+from phalanx.protocol.messages import Control, Goodbye, Ping, Resync, Slice, Taken, Will
+from phalanx.protocol.statements import Signed
 
 MIN_PIECE = 8 << 10
 PIECE_SECONDS = 0.2
@@ -62,16 +64,23 @@ class Outbox:
         self._control: dict[object, Control] = {}
         self._goodbye: Goodbye | None = None
         self._long: deque[bytes] = deque()
-        """The messages of the frame or will that is being written."""
+        """The messages of the frame, will or slice that is being written."""
         self._offset = 0
+        self._statements: deque[Signed] = deque()
+        self._model: Iterator[bytes] = iter(())
 
-    def send(self, message: Control) -> None:
+    def send(self, message: Control | Signed) -> None:
         """Queue `message`, in place of any unsent one that it outdates."""
         if isinstance(message, Will):
             self._long.append(wire.pack(message))
+        elif isinstance(message, Signed):
+            self._statements.append(message)
+        elif isinstance(message, Slice):
+            self._model = wire.pack_slices(message)
         elif isinstance(message, Goodbye):
             self._goodbye = message
-            if message is not Goodbye.FINISHED:  # A node that is told to stop does not wait for a slow link.
+            if message in (Goodbye.STOPPING, Goodbye.LEAVING):  # Such a node does not wait for a slow link.
+                self._model = iter(())
                 self._long.clear()
                 self.lanes.clear()
         else:
@@ -80,7 +89,9 @@ class Outbox:
     def pull(self, now: float) -> bytes | None:
         if self._control:
             data = wire.pack(self._control.pop(next(iter(self._control))))
-        elif self._long or self._begin_frame():
+        elif self._statements:
+            data = wire.pack(self._some_statements())
+        elif self._long or self._begin_frame() or self._begin_slice():
             data = self._piece(now)
         elif self._goodbye:
             data, self._goodbye = wire.pack(self._goodbye), None
@@ -88,6 +99,18 @@ class Outbox:
             return None
         self.last_write = now
         return data
+
+    def _some_statements(self) -> list[Signed]:
+        batch, length = list[Signed](), 0
+        while self._statements and length < MIN_PIECE and len(batch) < wire.MOST_STATEMENTS:
+            batch.append(self._statements.popleft())
+            length += len(batch[-1].text)
+        return batch
+
+    def _begin_slice(self) -> bool:
+        if message := next(self._model, None):
+            self._long.append(message)
+        return message is not None
 
     def _begin_frame(self) -> bool:
         """Take from the longest queue, so that no sender starves on a slow link."""

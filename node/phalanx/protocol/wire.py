@@ -1,5 +1,6 @@
 """Between the protocol's values and the bytes of peer.proto. The form of all that a peer sends is checked here."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from google.protobuf.message import DecodeError
@@ -15,15 +16,19 @@ from phalanx.protocol.messages import (
     Pong,
     Proposal,
     Resync,
+    Slice,
     Status,
     Taken,
+    Want,
     Will,
 )
+from phalanx.protocol.statements import Signed
 from phalanx.run.limits import MAX_MOMENT_BYTES
 from phalanx.v1 import peer_pb2 as pb
 
 MAX_MESSAGE_BYTES = (1 << 20) + (16 << 10) + MAX_MOMENT_BYTES
 """Room for the largest chunk, its header and a second moment."""
+MOST_STATEMENTS, SLICE_BYTES = 16, 1 << 20
 
 
 def pack_frame(frame: Frame) -> list[bytes]:
@@ -37,6 +42,12 @@ def pack_frame(frame: Frame) -> list[bytes]:
             chunk.moments = frame.moments
         messages.append(envelope.SerializeToString())
     return messages
+
+
+def pack_slices(whole: Slice) -> Iterator[bytes]:
+    for start in range(0, len(whole.data) or 1, SLICE_BYTES):
+        end = start + SLICE_BYTES
+        yield pack(Slice(whole.model, whole.data[start:end], end >= len(whole.data)))
 
 
 def pack_part(data: bytes, last: bool) -> bytes:
@@ -65,6 +76,13 @@ def pack(message: Control | pb.Hello) -> bytes:
             envelope = pb.Envelope(pong=number)
         case Will(text):
             envelope = pb.Envelope(will=text)
+        case Want(model, frozen):
+            envelope = pb.Envelope(want=pb.Want(model=model, frozen=frozen))
+        case Slice(model, data, last):
+            envelope = pb.Envelope(slice=pb.Slice(model=model, data=data, last=last))
+        case list():
+            signed = [pb.Statements.Signed(**each._asdict()) for each in message]
+            envelope = pb.Envelope(statements=pb.Statements(signed=signed))
     return envelope.SerializeToString()
 
 
@@ -108,7 +126,7 @@ class Reader:
                 return Taken(envelope.taken.sender, envelope.taken.sequence)
             case "status":
                 status = envelope.status
-                return Status(status.round, status.started, status.linked_hops, status.waiting)
+                return Status(status.round, status.started, status.linked_hops, status.waiting, status.diverged)
             case "goodbye" if envelope.goodbye.reason in (reason.value for reason in Goodbye):
                 return Goodbye(envelope.goodbye.reason)
             case "proposal":
@@ -121,6 +139,12 @@ class Reader:
                 return Pong(envelope.pong)
             case "will":
                 return Will(envelope.will)
+            case "statements" if len(envelope.statements.signed) <= MOST_STATEMENTS:
+                return [Signed(each.text, each.signature) for each in envelope.statements.signed]
+            case "want":
+                return Want(envelope.want.model[:64], envelope.want.frozen[:64])
+            case "slice":
+                return Slice(envelope.slice.model, envelope.slice.data, envelope.slice.last)
         raise Violation(f"it sent an unexpected message ({kind or 'empty'})")
 
     def _add(self, chunk: pb.Chunk) -> Frame | None:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from phalanx.protocol.messages import Frame
+from phalanx.protocol.messages import Frame, Want
+from phalanx.protocol.statements import Scores, Signed
 from phalanx.run.config import Choice
 
 ENDLESS = 2**47
@@ -48,6 +49,16 @@ class Offer(NamedTuple):
     """For each local step."""
     work_seconds: float = 0.0
     """For encoding this round's frames and for mixing the last round's."""
+    diverged: bool = False
+    """Whether the site's own steps keep blowing up."""
+
+
+class Holding(NamedTuple):
+    """The model with which a site enters the closing, as digests."""
+
+    model: str
+    frozen: str
+    extras: frozenset[str]
 
 
 # To the worker
@@ -97,7 +108,7 @@ class Decision(NamedTuple):
 class Ending(NamedTuple):
     """There will be no further Decision. A node is "stranded" when it has nobody left to train with."""
 
-    state: Literal["finished", "stranded", "stopped", "refused"]
+    state: Literal["finished", "stranded", "stopped", "refused", "diverged"]
     reason: str
 
 
@@ -140,8 +151,47 @@ class Inherit(NamedTuple):
     will: bytes
 
 
-Chore = Apply | Encode | Fork | Release | Exclude | Inherit
-Order = Step | Decision | Ending | Chore
+class Lend(NamedTuple):
+    """A member asks for a model that this site has voted for. Answer with `Handover.lend`."""
+
+    member: str
+    want: Want
+
+
+class Inspect(NamedTuple):
+    """Check a model that a member has sent. Answer with `Closing.inspected`.
+
+    A `candidate` must be close to the site's own. Anything else is a file that others have signed.
+    """
+
+    model: str
+    data: bytes
+    candidate: bool
+
+
+class Settle(NamedTuple):
+    """Take this model, and put these extras in its file. Answer with `Closing.seal`."""
+
+    model: str
+    extras: frozenset[str]
+
+
+class Sealed(NamedTuple):
+    """This is the site's model file, and who has signed it. Answer by posting the site's scores."""
+
+    file: bytes | None
+    seals: list[Signed]
+
+
+class Over(NamedTuple):
+    """The closing's last order."""
+
+    scores: dict[str, Scores]
+
+
+Chore = Apply | Encode | Fork | Release | Exclude | Inherit | Lend
+Turn = Step | Decision | Ending | Inspect | Settle | Sealed | Over
+Order = Turn | Chore
 
 
 @dataclass(slots=True)

@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from phalanx.run.fields import Address, Codec, Count, Edge, LocalPath, Name, Phase, Seconds, Section
+from phalanx.run import digest
+from phalanx.run.fields import Address, Codec, Count, Edge, LocalPath, Name, Phase, Seconds, Section, Size
 from phalanx.run.task_section import TaskSection
 
 MAX_NODES = 1000
@@ -50,11 +51,11 @@ class Choice(Section):
 class Training(Section):
     algorithm: Literal["dsgd", "dfedavgm", "adpsgd", "djam", "fsr"] = "dsgd"
     """The local update."""
-    lr: float = Field(default=0.1, gt=0)
+    lr: Size = Field(default=0.1, gt=0)
     """The learning rate."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """1 − α in Yang and Ghaderi. For dfedavgm, the heavy-ball coefficient."""
-    weight_decay: float = Field(default=0.0, ge=0)
+    weight_decay: Size = Field(default=0.0, ge=0)
     """Times the model, added to every gradient."""
     batch_size: Count = 32
     """Rows per step. A DataLoader keeps its own. Left out under `privacy.epsilon`, it is chosen for the budget."""
@@ -66,16 +67,16 @@ class Training(Section):
     """Momentum across rounds; 0 for none. Left out: up to 0.9 with several local steps, while it helps."""
     share_moments: bool = True
     """Whether sites agree on the second moment of Adam and its kin, which skewed data needs."""
-    coupling: float = Field(default=1.0, gt=0)
+    coupling: Size = Field(default=1.0, gt=0)
     """djam and fsr: the weight of the penalty."""
-    mixing_rounds: int | None = Field(default=None, ge=0)
+    mixing_rounds: int | None = Field(default=None, ge=0, lt=2**32)
     """Rounds with no step after the last. Left out: 2 on a complete graph, and 10 to 100 on others."""
     evaluate_every: Count | None = None
     """Rounds, or with `steps` steps, between evaluations. Left out: a twentieth of the run."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
     """auto, cpu, cuda or cuda:N."""
-    compare_alone: bool = False
-    """Also train each site by itself at the end, and report that score."""
+    compare_alone: bool | None = None
+    """Also train each site by itself at the end, and report that score. Left out, a real site does for a csv task."""
 
     @property
     def fixed_local_steps(self) -> int | None:
@@ -97,16 +98,16 @@ class Aggregation(Section):
 class FillIn(Section):
     method: Literal["prototype", "will", "ibe", "dlg", "cpl", "random", "last", "drop"] = "prototype"
     """What replaces a lost peer."""
-    memory_mb: float = Field(default=256.0, ge=0)
+    memory_mb: Size = Field(default=256.0, ge=0)
     """The most that a node spends on remembering its neighbours."""
 
 
 class Privacy(Section):
     epsilon: float | None = Field(default=None, ge=0.05, le=50)
     """Each site's budget for the whole run. Phalanx finds the noise, and the batch size unless it is stated."""
-    noise_multiplier: float | None = Field(default=None, gt=0)
+    noise_multiplier: Size | None = Field(default=None, gt=0)
     """In place of `epsilon`: the noise, in units of the clipping norm. With neither it is 1."""
-    max_grad_norm: float | None = Field(default=None, gt=0)
+    max_grad_norm: Size | None = Field(default=None, gt=0)
     """What each row's gradient is clipped to. Left out, each site finds it as it trains, within its ε."""
     delta: float = Field(default=1e-5, gt=0, lt=1)
     """The δ that goes with ε."""
@@ -134,6 +135,8 @@ class Privacy(Section):
 class Telemetry(Section):
     tensorboard: bool = False
     """Also write TensorBoard files in each node's folder."""
+    share_scores: bool | None = None
+    """Whether a site tells the others its final scores. Left out: yes, unless under [privacy] or below 20 test rows."""
 
 
 class Checkpoints(Section):
@@ -146,9 +149,9 @@ class Attack(Section):
     """An attack's name, or "file.py:function". "none" ignores the other keys."""
     nodes: int = Field(default=1, ge=0)
     """How many attack. They are the last by name, and hold no share of the data."""
-    strength: float = Field(default=1.0, ge=0)
+    strength: Size = Field(default=1.0, ge=0)
     """ε for ipm and dissensus, a multiple of z for alie, and a length for the others."""
-    noise: float = Field(default=0.0, ge=0)
+    noise: Size = Field(default=0.0, ge=0)
     """The length of independent noise on each message, in median distances between honest nodes."""
 
 
@@ -162,12 +165,12 @@ class Fault(Section):
     round: int = Field(ge=0)
     """When it strikes."""
     phase: Phase = "step"
-    """Where in that round."""
+    """Where in that round. The last four are steps of the closing, whatever the round."""
     rounds: Count | None = None
     """Its duration in rounds. With neither this nor `seconds` it is permanent."""
     seconds: Seconds | None = None
     """Its duration in seconds. Not in the simulator."""
-    factor: float = Field(default=10.0, ge=1)
+    factor: Size = Field(default=10.0, ge=1)
     """slow: how many times as long the node's rounds take."""
 
     @property
@@ -234,6 +237,12 @@ class Run(Section):
     relays: list[RelayEntry] = Field(default=[], max_length=MAX_NODES)
 
     _on_site: bool = False
+    _digest: str = ""
+
+    @property
+    def digest(self) -> str:
+        """Of the settings that shape the model, as they were read. Those that are each site's own do not count."""
+        return self._digest
 
     @property
     def on_site(self) -> bool:
@@ -309,6 +318,7 @@ class Run(Section):
                 raise ValueError(f"a fault at round {fault.round} would never strike: {self.unit}s is {self.length}")
             if fault.kind == "partition" and set(fault.nodes) == set(members):
                 raise ValueError("a partition lists the nodes of one side, not all of them")
+        self._digest = digest.of(self.model_dump(exclude_defaults=True), members)
         return self
 
 

@@ -29,11 +29,13 @@ def check_address(address: str) -> str:
 Name = Annotated[str, AfterValidator(check_name)]
 Address = Annotated[str, AfterValidator(check_address)]
 LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_run_file)]
-Seconds = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Count = Annotated[int, Field(ge=1, lt=2**48)]
+Size = Annotated[float, Field(le=1e9)]
+"""It multiplies float32 values, which must have room for the product."""
 Edge = Annotated[list[str | int], Field(min_length=2, max_length=2)]
 Codec = Literal["int8", "int4", "int2", "int1", "float32"]
-Phase = Literal["step", "send", "wait", "mix"]
+Phase = Literal["step", "send", "wait", "mix", "vote", "lend", "sign", "score"]
 
 
 class Section(BaseModel):

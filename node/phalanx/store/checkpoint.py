@@ -1,7 +1,10 @@
 """Checkpoints on disk. Each is one safetensors file whose header holds JSON; docs/stored-data.md has the format."""
 
+import errno
 import hashlib
 import json
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,7 +42,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         try:
             save_file(tensors, scratch, metadata)
         except SafetensorError as error:
-            raise OSError(str(error)) from None
+            # The library gives the system's error as text alone.
+            number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
+            raise OSError(number, os.strerror(number), str(path)) from None
 
 
 class Store:
@@ -65,8 +70,8 @@ class Store:
         for path in earlier[self._kept - 1 :]:
             path.unlink()
 
-    def clear(self) -> None:
-        for path in self._paths():
+    def clear(self, but_newest: int = 0) -> None:
+        for path in self._paths()[but_newest:]:
             path.unlink()
 
     def load(self, report_damage: Callable[[str], None]) -> Checkpoint | None:

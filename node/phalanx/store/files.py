@@ -8,6 +8,13 @@ from pathlib import Path
 
 from phalanx.errors import PhalanxError
 
+LOCAL = "local.safetensors"
+
+
+def beside(model: Path, name: str) -> Path:
+    """A file that goes with a model's. An exported model may have any name, and such files are named after it."""
+    return model.with_name(name if model.name == "model.safetensors" else f"{model.stem}.{name}")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -21,6 +28,11 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
 
 
 def write_json(path: Path, value: object) -> None:

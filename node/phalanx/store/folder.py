@@ -8,7 +8,7 @@ from pathlib import Path
 from phalanx.errors import PhalanxError
 from phalanx.learning.flat import snapshot
 from phalanx.protocol.work import Event
-from phalanx.store import results
+from phalanx.store import lock, results
 from phalanx.store.checkpoint import Checkpoint, Store
 from phalanx.store.first_layout import FirstLayout
 from phalanx.training.trainer import Trainer
@@ -36,12 +36,12 @@ class Folder:
         self._first = FirstLayout(trainer.learner)
         self._checkpoints = Store(path / "checkpoints", owner, 2, self._first.digest)
         # Apart from checkpoints, because it is large and seldom changes. One copy, so that erasing is final.
-        self._memory = Store(path / "memory", owner, 1, self._first.digest)
+        self._memory = Store(path / lock.MEMORY, owner, 1, self._first.digest)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writes: list[Future[None]] = []
         self._round: int | None = None
         self._next_time = 0.0
-        self._failing = False
+        self._failing = self._forgotten = False
 
     def resume(self) -> Checkpoint | None:
         """Restore the trainer from the newest whole checkpoint. Raises PhalanxError if the folder is another run's."""
@@ -74,17 +74,29 @@ class Folder:
             self._start(self._checkpoints, self._checkpoint(round, position))
 
     def save_memory(self, round: int) -> None:
-        if state := self._trainer.factory.unsaved():
+        if not self._forgotten and (state := self._trainer.factory.unsaved()):
             tensors = {name: each if each.is_cpu else snapshot(each) for name, each in state[0].items()}
             self._start(self._memory, Checkpoint(round, tensors, state[1]))
 
-    def close(self, round: int, position: int = 0) -> None:
-        """Write a last checkpoint and wait for it. Raises OSError."""
+    def forget_neighbours(self) -> None:
+        """The run is over, so nobody will need an agent."""
+        self._forgotten = True
+        self._await_writes()
+        lock.erase_memory(self.path)
+
+    def make_room(self) -> None:
+        self._checkpoints.clear(but_newest=1)
+
+    def close(self, round: int, position: int = 0) -> bool:
+        """Write a last checkpoint and wait for it. False if the disk would not take it."""
         self.save_memory(round)
-        self._thread.shutdown()
-        for write in self._writes:
-            write.result()
-        self._checkpoints.save(self._checkpoint(round, position))
+        self._start(self._checkpoints, self._checkpoint(round, position))
+        self._await_writes()
+        return not self._failing
+
+    def _await_writes(self) -> None:
+        while self._writes:
+            self._writes.pop(0).result()
 
     def _checkpoint(self, round: int, position: int) -> Checkpoint:
         tensors, values = self._trainer.state()

@@ -1,6 +1,7 @@
 """Who may use a node's folder, and who has left the run: a lock and a few small files."""
 
 import fcntl
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from phalanx.errors import PhalanxError
 from phalanx.store import files
 
-LOCK, LEFT, DEPARTED, STATUS = ".lock", "left", "departed", "status.json"
+LOCK, LEFT, DEPARTED, STATUS, MEMORY = ".lock", "left", "departed", "status.json", "memory"
 
 
 def home(run_file: Path) -> Path:
@@ -21,6 +22,12 @@ def occupy(folder: Path) -> Iterator[None]:
     """Be the one node that uses `folder`. The lock goes with the process, however it ends."""
     if has_left(folder):
         raise PhalanxError(f"this site has left the run; delete {folder / LEFT} to take part again")
+    with exclusive(folder):
+        yield
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK).open("a") as lock:
         try:
@@ -28,6 +35,12 @@ def occupy(folder: Path) -> Iterator[None]:
         except OSError:
             raise PhalanxError(f"another node is already running in {folder}") from None
         yield
+
+
+def erase_memory(folder: Path) -> None:
+    """Delete all that the node in `folder` remembers of its neighbours, damaged and half-written files too."""
+    if (folder / MEMORY).exists():
+        shutil.rmtree(folder / MEMORY)
 
 
 def has_left(folder: Path) -> bool:

@@ -2,19 +2,28 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from phalanx import tasks
+from phalanx.errors import PhalanxError
 from phalanx.learning import algorithms
 from phalanx.learning.evaluation import Score, evaluate
-from phalanx.run.config import Run
-from phalanx.store import files, model_file
+from phalanx.learning.learner import Learner
+from phalanx.protocol.statements import Scores
+from phalanx.run.config import Run, name_order
+from phalanx.store import files, model_file, scores
+from phalanx.store.receipt import RECEIPT
+from phalanx.store.verdict import Judgement, Verdict
+from phalanx.tasks import datasets
 from phalanx.training.participant import Participant
 
-MODEL = "model.safetensors"
-State = Literal["finished", "stranded", "stopped"]
+MODEL, UNFINISHED, RESULT = "model.safetensors", "unfinished.safetensors", "result.json"
+ENOUGH_ROWS = 50
+State = Literal["finished", "stranded", "diverged", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -34,9 +43,26 @@ class Result:
     """The round from which the privacy budget allowed no step, if it ran out."""
     steps: int | None = None
     seconds: float | None = None
-    """From the moment that this process had its links to its last mix."""
+    """From the moment that this process had its links until it held the agreed model."""
     cadence: list[dict[str, Any]] = field(default_factory=list)
     """With `steps`: what was chosen, in the form that `training.cadence` takes."""
+    verdict: Verdict | None = None
+    """None for a node that was stopped."""
+    findings: list[str] = field(default_factory=list)
+    """Why the verdict is not "complete"."""
+    remarks: list[str] = field(default_factory=list)
+    """What else a reader should know."""
+    useless: bool = False
+    """Whether the model predicts one class only, or does no better than a constant."""
+    site: str | None = None
+    model: str | None = None
+    """The SHA-256 of its file."""
+    run_file: str | None = None
+    signers: list[str] = field(default_factory=list)
+    sites: dict[str, Scores] = field(default_factory=dict)
+    overall: Scores | None = None
+    classes: list[str] = field(default_factory=list)
+    """Their names, where the task has any."""
 
 
 def evaluation_due(run: Run, before: int, after: int) -> bool:
@@ -59,7 +85,8 @@ def measure(node: Participant, round: int, rows: float) -> tuple[Score, dict[str
 
 def alone(run: Run, name: str) -> Score | None:
     """If the run file asks: what the node reaches in as many rounds with no partner. Nothing of it is sent."""
-    if not run.training.compare_alone:
+    asked = run.training.compare_alone
+    if not (run.on_site and run.task.name == "csv" if asked is None else asked):
         return None
     learner = algorithms.create(tasks.build(run, name), run.training, (run.seed, run.members.index(name)))
     learner.steps = 1 if run.steps else learner.steps
@@ -69,21 +96,65 @@ def alone(run: Run, name: str) -> Score | None:
     return evaluate(learner)
 
 
-def write(folder: Path, run: Run, node: Participant, result: Result) -> None:
-    """Write the model, as a `state_dict` that says where it came from, and result.json."""
-    origin = {
-        "run": run.name,
-        "seed": run.seed,
-        "node": node.name,
-        "round": result.round,
-        "task": Path(run.task.name).name,
-    }
-    origin |= {"members": " ".join(run.members), "rule": run.aggregation.rule, **node.learner.task.about}
-    model_file.write(folder / MODEL, node.learner, {key: str(each) for key, each in origin.items()})
-    files.write_json(folder / "result.json", asdict(result))
+def origin(run: Run, learner: Learner) -> dict[str, str]:
+    """The notes for a model's header. They name no site, because every site writes the same file."""
+    notes = {"run": run.name, "seed": str(run.seed), "task": Path(run.task.name).name}
+    notes |= {"members": " ".join(run.members), "rule": Path(run.aggregation.rule).name}
+    if run.task.name in datasets.NAMES:
+        inputs = next(iter(learner.sample(1).arguments())).shape[1:]
+        notes["built_in"] = json.dumps([run.task.model, list(inputs), len(learner.flat.parameters[-1])])
+    return notes | {key: str(each) for key, each in learner.task.about.items()}
 
 
-def finished(folder: Path, run: Run) -> bool:
-    """Whether `folder` holds the results of all of the run's rounds."""
-    path = folder / "result.json"
-    return path.exists() and (json.loads(path.read_bytes()).get("steps" if run.steps else "round") or 0) >= run.length
+def conclude(result: Result, judgement: Judgement, sites: dict[str, Scores], own: str) -> Result:
+    """`result`, with the verdict. A model that is of no use is never `complete`."""
+    if judgement.verdict == "failed":
+        return replace(result, verdict="failed", findings=judgement.findings)
+    sites = dict(sorted((sites | {own: scores.of(result.score)}).items(), key=lambda pair: name_order(pair[0])))
+    whole = scores.pool(sites.values())
+    # The site's own rows are judged too, since a member can claim any scores and any number of rows.
+    objection = scores.objection(whole, result.classes)
+    if not objection and sites[own].rows >= ENOUGH_ROWS and (ours := scores.objection(sites[own], result.classes)):
+        result = replace(result, remarks=[*result.remarks, f"On {own}'s own test rows: {ours}"])
+    findings = [objection, *judgement.findings] if objection else judgement.findings
+    verdict: Verdict = "partial" if findings else "complete"
+    return replace(result, verdict=verdict, findings=findings, useless=bool(objection), sites=sites, overall=whole)
+
+
+def write(folder: Path, result: Result) -> None:
+    files.write_json(folder / RESULT, as_json(result))
+
+
+def write_failure(folder: Path, learner: Learner) -> None:
+    """Keep the weights, in a file that no command takes for a finished model, and put an earlier run's model aside."""
+    for name in MODEL, RECEIPT, files.LOCAL:
+        if (folder / name).exists():
+            (folder / name).replace(folder / f"earlier.{name.removeprefix('model.')}")
+    model_file.write(folder / UNFINISHED, learner, {})
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    sites, whole = {name: each.model_dump() for name, each in result.sites.items()}, result.overall
+    return asdict(replace(result, sites={}, overall=None)) | {"sites": sites, "overall": whole and whole.model_dump()}
+
+
+def read(folder: Path) -> Result | None:
+    path = folder / RESULT
+    try:
+        content = json.loads(path.read_bytes())
+        result = TypeAdapter(Result).validate_python(content | {"sites": {}, "overall": None})
+        sites = {name: Scores.model_validate(each) for name, each in content.get("sites", {}).items()}
+        return replace(result, sites=sites, overall=scores.pool(sites.values()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise PhalanxError(f"{path} is damaged; move it away") from None
+
+
+def finished(folder: Path, run: Run) -> Result | None:
+    """The result in `folder`, if the site holds the model of all of the run's rounds."""
+    if (result := read(folder)) and result.verdict != "failed" and (folder / MODEL).exists():
+        done = (result.steps if run.steps else result.round) or 0
+        if done >= run.length or result.run_file == run.digest:
+            return result
+    return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from phalanx.protocol import wire
@@ -23,10 +24,9 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, initial: Tensor, trainable: int, moments: int = 0) -> None:
-        """`initial` is the model before any step or checkpoint, and `moments` the bytes of a second moment."""
-        self._layout, self._device = Layout(len(initial), trainable), initial.device
-        self._initial = initial.to("cpu", copy=True)
+    def __init__(self, initial: Tensor, trainable: int, moments: int = 0, device: torch.device | None = None) -> None:
+        """`initial` is the model before any step, and must not change. `moments` are the bytes of a second moment."""
+        self._layout, self._device, self._initial = Layout(len(initial), trainable), device, initial
         self.sizes = ChunkSizes({codec: self._layout.chunk_sizes(codec) for codec in CODECS}, moments)
         self.replicas: dict[str, Replica] = {}
         self.moments: dict[str, bytes] = {}

@@ -45,6 +45,10 @@ class Participant:
         """Who has had a non-finite model. None is this participant."""
         self.disagreement: float | None = None
         """In the last round, the distance to the median neighbour as a share of the model's length."""
+        self.finite = True
+        """Whether its last step was."""
+        self.verdicts: Verdicts = {}
+        """Those of its last mix."""
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
         self.outer = outer.OuterMomentum(adapts=run.training.outer_momentum is None)
@@ -58,9 +62,10 @@ class Participant:
 
     def step(self, step: Step) -> None:
         self.learner.pace(step.local_steps, step.stretch)
+        self.finite = not step.trains or self._descend(step)
         if not step.trains:
             self.learner.rest()
-        elif not self._descend(step):
+        elif not self.finite:
             self._note_unsound(step.round, None, "its own loss or step is not finite, so it keeps its last good model")
         elif self._run.aggregation.raise_delta:
             self._review_budget(step.round)
@@ -102,7 +107,7 @@ class Participant:
             Neighbour(name, row, self._weight, name in virtual, self._outside[name], max(0, lags.get(name, 0)))
             for name, row in zip(names, rows, strict=True)
         ]
-        verdicts = self._mix_parameters(step, decision.next, neighbours, sent)
+        self.verdicts = verdicts = self._mix_parameters(step, decision.next, neighbours, sent)
         if size:
             self._mix_buffers(halves, verdicts, resting)
         if not resting:

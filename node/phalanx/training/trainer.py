@@ -17,10 +17,16 @@ from phalanx.protocol.messages import FINE
 from phalanx.protocol.work import Decision, Event, Step
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology
+from phalanx.training import agreement
 from phalanx.training.agent_factory import AgentFactory
 from phalanx.training.agents import Agents
 from phalanx.training.codec import is_coarse
-from phalanx.training.participant import Participant
+from phalanx.training.divergence import Guard
+from phalanx.training.last_rounds import LastRounds
+from phalanx.training.participant import CLIPPED, Participant
+
+COMMON_ROOM = 0.002
+"""The mean of the last replicas may be this far from the rule's result, as in `agreement.LEAST_ROOM`."""
 
 
 def make_learner(run: Run, name: str, alter: Callable[[Task], Task] | None = None, reseed: bool = True) -> Learner:
@@ -48,6 +54,9 @@ class Trainer:
     ) -> None:
         self.run, self.graph, self.learner, self._rules = run, graph, learner, rules
         self.node = self._participant(name, learner, record)
+        self.initial = snapshot(learner.model)
+        self.guard = Guard(learner, not (run.privacy or learner.own_loop), record)
+        self._last_rounds = LastRounds(graph.complete, record)
         self._adopted = False
         self.factory = AgentFactory(run, graph, self.node)
         self.agents = Agents(
@@ -65,8 +74,13 @@ class Trainer:
 
     def step(self, step: Step) -> dict[str, Tensor]:
         """The half-steps to send, by sender, with the node's own last."""
-        halves = self.agents.step(step)
-        self.node.step(step)
+        step = self._last_rounds.allow(step)
+        halves, trains = self.agents.step(step), step.trains and not self.guard.pauses()
+        self.node.step(step._replace(trains=trains))
+        if trains:
+            self.guard.review(step.round, self.node.finite)
+        if self.guard.astray:
+            self.node.moments.outgoing = None
         return halves | {self.node.name: self.learner.half}
 
     def moments(self) -> dict[str, bytes]:
@@ -86,9 +100,18 @@ class Trainer:
 
         `moments` are the latest second moments that have been heard, by sender.
         """
-        self._adopted = bool(decision.leaders)
-        if decision.leaders:
-            self.node.adopt([halves[name] for name in decision.leaders])
+        node, own = self.node, sent.get(self.node.name)
+        real = {name: halves[name] for name in node.neighbours if name in halves and name not in decision.virtual}
+        step, leaders = self._last_rounds.allow(step), decision.leaders
+        self._adopted = bool(leaders) or (self.guard.astray and not self.guard.diverged)
+        if self._last_rounds.review(step, node.present, real) and not leaders:
+            for each in node, *self.agents.running.values():
+                each.forget_course()
+            return
+        if self.guard.astray and not leaders:
+            leaders = self.guard.sound({name: half for name, half in real.items() if name not in node.distrusted})
+        if leaders:
+            node.adopt([halves[name] for name in leaders])
             for agent in self.agents.running.values():
                 self.factory.wake(agent.learner)
                 agent.forget_course()
@@ -103,7 +126,15 @@ class Trainer:
             halves = {**halves, **{name: sent.get(name, half) for name, half in here.items()}}
             moments = {**moments, **self.moments()}
             self.agents.mix(step, decision, halves, sent, moments)
-        self.node.mix(step, decision, halves, sent.get(self.node.name), moments)
+        node.mix(step, decision, halves, own, moments)
+        if decision.next is None and self.graph.complete and own is not None:
+            whole = (name for name, kept in node.verdicts.items() if (kept or 0.0) >= CLIPPED)
+            self._take_common({node.name: own, **{name: halves[name] for name in whole}})
+
+    def vicinity(self, least: float = agreement.LEAST_ROOM) -> agreement.Vicinity:
+        """The models that this site would end with in place of its own."""
+        spread = 2 * self.graph.diameter * (self.node.disagreement or 0.0)
+        return agreement.Vicinity(self.learner, self.initial, spread, least)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A copy of all that is needed to go on: tensors, and JSON values."""
@@ -111,12 +142,22 @@ class Trainer:
         tensors = {name: snapshot(tensor) for name, tensor in tensors.items()} | generators.state(
             self.learner.model.device
         )
-        return tensors, copy.deepcopy(values) | {"barred": self.factory.excluded()}
+        return tensors, copy.deepcopy(values | self.guard.state()) | {"barred": self.factory.excluded()}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         self.node.restore(tensors, values)
+        self.guard.restore(values)
         for peer in values["barred"]:
             self.factory.exclude(peer)
+
+    def _take_common(self, replicas: Mapping[str, Tensor]) -> None:
+        """Sites that have mixed the same replicas differ only by rounding. With the same bits, none needs another's."""
+        rows = dict.fromkeys(replicas, 1) | {peer.name: peer.rows for peer in self.run.peers if peer.rows}
+        common, flat = agreement.common(replicas, rows), self.learner.flat
+        for index in flat.dormant:
+            flat.split(common)[index].copy_(flat.views[index])
+        if self.vicinity(COMMON_ROOM).holds(common):
+            self.learner.model.copy_(common)
 
     def _participant(self, name: str, learner: Learner, record: Callable[[Event], None]) -> Participant:
         return Participant(self.run, self.graph, name, learner, self._rules(self.run, self.graph.budget(name)), record)

@@ -36,6 +36,9 @@ class Envelope(_message.Message):
     PART_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
+    STATEMENTS_FIELD_NUMBER: _builtins.int
+    WANT_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     ping: _builtins.int
     """Answered at once with a pong of the same number, to measure the link's delay and rate."""
     pong: _builtins.int
@@ -57,6 +60,12 @@ class Envelope(_message.Message):
     def taken(self) -> Global___Taken: ...
     @_builtins.property
     def proposal(self) -> Global___Proposal: ...
+    @_builtins.property
+    def statements(self) -> Global___Statements: ...
+    @_builtins.property
+    def want(self) -> Global___Want: ...
+    @_builtins.property
+    def slice(self) -> Global___Slice: ...
     def __init__(
         self,
         *,
@@ -71,12 +80,15 @@ class Envelope(_message.Message):
         part: Global___Part | None = ...,
         taken: Global___Taken | None = ...,
         proposal: Global___Proposal | None = ...,
+        statements: Global___Statements | None = ...,
+        want: Global___Want | None = ...,
+        slice: Global___Slice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "slice", b"slice", "statements", b"statements", "status", b"status", "taken", b"taken", "want", b"want", "will", b"will"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "status", b"status", "taken", b"taken", "will", b"will"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "chunk", b"chunk", "goodbye", b"goodbye", "hello", b"hello", "part", b"part", "ping", b"ping", "pong", b"pong", "proposal", b"proposal", "resync", b"resync", "slice", b"slice", "statements", b"statements", "status", b"status", "taken", b"taken", "want", b"want", "will", b"will"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will", "part", "taken", "proposal"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "chunk", "status", "resync", "goodbye", "ping", "pong", "will", "part", "taken", "proposal", "statements", "want", "slice"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -230,7 +242,7 @@ Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
-    """A slice of a serialised Envelope that holds a chunk or a will. gRPC hands over only whole messages, so on a slow
+    """A slice of a serialised Envelope that holds a chunk, a will or a Slice. gRPC hands over only whole messages, so on a slow
     link a long one is sent in slices, each a sign of life. Messages of the other kinds may come between them.
     """
 
@@ -290,12 +302,15 @@ class Status(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     LINKED_HOPS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    DIVERGED_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     started: _builtins.bool
     linked_hops: _builtins.int
     """Before the start: every member within fewer hops than this has all its links."""
     waiting: _builtins.bool
     """The member has sent its frame and is waiting for others."""
+    diverged: _builtins.bool
+    """Its own steps keep blowing up."""
     def __init__(
         self,
         *,
@@ -303,10 +318,11 @@ class Status(_message.Message):
         started: _builtins.bool = ...,
         linked_hops: _builtins.int = ...,
         waiting: _builtins.bool = ...,
+        diverged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["linked_hops", b"linked_hops", "round", b"round", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diverged", b"diverged", "linked_hops", b"linked_hops", "round", b"round", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,8 +390,107 @@ class Resync(_message.Message):
 Global___Resync: _TypeAlias = Resync  # noqa: Y015
 
 @_typing.final
+class Statements(_message.Message):
+    """What sites say in the closing. A member passes on each that is new to it and well signed, and nothing else."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Signed(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TEXT_FIELD_NUMBER: _builtins.int
+        SIGNATURE_FIELD_NUMBER: _builtins.int
+        text: _builtins.bytes
+        """JSON of at most 96 KiB, with sorted keys and no spaces. protocol/statements.py has its schema."""
+        signature: _builtins.bytes
+        """ECDSA with SHA-256, in DER, of "phalanx statement\\n" and the text."""
+        def __init__(
+            self,
+            *,
+            text: _builtins.bytes = ...,
+            signature: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["signature", b"signature", "text", b"text"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SIGNED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def signed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Statements.Signed]: ...
+    def __init__(
+        self,
+        *,
+        signed: _abc.Iterable[Global___Statements.Signed] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signed", b"signed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Statements: _TypeAlias = Statements  # noqa: Y015
+
+@_typing.final
+class Want(_message.Message):
+    """Asks for a model that the member has voted for, or for the file that it has sealed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Its digest."""
+    frozen: _builtins.str
+    """The digest of the asker's frozen tensors. They are sent only if they differ."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        frozen: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Want: _TypeAlias = Want  # noqa: Y015
+
+@_typing.final
+class Slice(_message.Message):
+    """Up to 1 MiB of the answer to a Want, which is a safetensors file. It is empty if the member has no such model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    data: _builtins.bytes
+    last: _builtins.bool
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
 class Goodbye(_message.Message):
-    """The last message of a member that is ending on purpose. The receiver closes the link."""
+    """A member says FINISHED after its last frame, and keeps the link for the closing.
+    Any other is its last message, and the receiver closes the link.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -391,6 +506,8 @@ class Goodbye(_message.Message):
         """It may come back."""
         REASON_LEAVING: Goodbye._Reason.ValueType  # 3
         """It has withdrawn for good."""
+        REASON_DONE: Goodbye._Reason.ValueType  # 4
+        """The closing is over."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: Goodbye.Reason.ValueType  # 0
@@ -399,6 +516,8 @@ class Goodbye(_message.Message):
     """It may come back."""
     REASON_LEAVING: Goodbye.Reason.ValueType  # 3
     """It has withdrawn for good."""
+    REASON_DONE: Goodbye.Reason.ValueType  # 4
+    """The closing is over."""
 
     REASON_FIELD_NUMBER: _builtins.int
     reason: Global___Goodbye.Reason.ValueType

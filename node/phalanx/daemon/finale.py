@@ -1,0 +1,166 @@
+"""The worker's side of the closing: it checks, signs and scores the model, and writes it down with its receipt."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torch.nn.parameter import is_lazy
+
+from phalanx.daemon.hooks import Hooks
+from phalanx.daemon.logbook import Logbook
+from phalanx.errors import PhalanxError
+from phalanx.protocol.core import Core
+from phalanx.protocol.statements import Scores, Seal
+from phalanx.protocol.work import ENDLESS, Ending, Inspect, Lend, Over, Sealed, Settle, Turn
+from phalanx.store import model_file, receipt, results, scores, verdict
+from phalanx.store.candidates import Candidates, Frozen
+from phalanx.store.folder import Folder
+from phalanx.store.receipt import Receipt
+from phalanx.store.results import Result
+from phalanx.store.signing import Keyring
+from phalanx.training.trainer import Trainer
+
+SPARE_BYTES = 16 << 20
+
+
+class Finale:
+    """`tell` passes news to the protocol. Without a `folder`, nothing is written."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        logbook: Logbook,
+        keys: Keyring,
+        folder: Folder | None,
+        hooks: Hooks,
+        tell: Callable[[Callable[[Core], object]], None],
+    ) -> None:
+        self.receipt: Receipt | None = None
+        """Of the model that the site holds, if others share it."""
+        self.stopped = False
+        self.file: bytes | None = None
+        self.heard: dict[str, Scores] = {}
+        self._trainer, self._logbook, self._keys, self._folder = trainer, logbook, keys, folder
+        self._hooks, self._tell, self._run, self._name = hooks, tell, trainer.run, trainer.node.name
+        self._frozen = Frozen(trainer)
+        self._candidates: Candidates | None = None
+        self.failure = "It did not train to the end, and no member that has the final model could be reached."
+        """Why there is no receipt."""
+
+    @property
+    def file_bytes(self) -> int:
+        """A generous bound on any member's model file."""
+        learner = self._trainer.learner
+        tensors = learner.model, *learner.objective.parameters(), *learner.objective.buffers()
+        dense = (each for each in tensors if not is_lazy(each) and not each.is_sparse)
+        return 2 * sum(each.numel() * each.element_size() for each in dense) + SPARE_BYTES
+
+    def close(self, trained: bool, epsilon: float | None, next_order: Callable[[], Turn]) -> bool:
+        """Take part in the closing. False if the node was stopped before it knew who shares its model."""
+        self._hooks.phase(ENDLESS, "vote")
+        if trained and self._trainer.guard.holds_sound_model():
+            self._candidates = Candidates(self._trainer, results.origin(self._run, self._trainer.learner), self._frozen)
+        elif trained:
+            self.failure = verdict.ALL_DIVERGED
+        holding, sealed = self._candidates.holding if self._candidates else None, False
+        self._tell(lambda core: core.closing.begin(holding))
+        while True:
+            match order := next_order():
+                case Inspect():
+                    self._inspect(order)
+                case Settle():
+                    self._sign(order, epsilon)
+                case Sealed():
+                    self._keep(order)
+                    self._share_scores()
+                    sealed = True
+                case Over():
+                    self.heard = order.scores
+                    return True
+                case Ending():
+                    self.stopped = True
+                    return sealed
+
+    def lend(self, order: Lend) -> None:
+        self._hooks.phase(ENDLESS, "lend")
+        data = self._candidates.lend(order.want) if self._candidates else b""
+        self._tell(lambda core: core.closing.handover.lend(order.member, order.want.model, data))
+
+    def take_copy(self, model: Path) -> None:
+        """End with the model of another site's folder. Raises PhalanxError unless its receipt vouches for it."""
+        self._keep(Sealed(model.read_bytes(), receipt.check(model, self._run, self._keys).signed))
+
+    def judge(self, result: Result) -> Result:
+        """`result`, with the verdict and the scores of all sites."""
+        if not self.receipt:
+            return results.conclude(result, verdict.Judgement("failed", [self.failure]), {}, self._name)
+        seals, distrusted = self.receipt.seals, self._trainer.node.distrusted
+        remarks = verdict.interruptions(seals) + verdict.other_settings(seals, self._run.digest)
+        result = replace(result, model=self.receipt.model, run_file=self._run.digest, signers=[*seals], remarks=remarks)
+        heard = {site: self.heard.get(site, Scores()) for site in seals if site not in distrusted}
+        return results.conclude(result, verdict.judge(self._run.members, seals, self._name), heard, self._name)
+
+    def _inspect(self, order: Inspect) -> None:
+        if order.candidate:
+            accepted = self._candidates is not None and self._candidates.inspect(order.model, order.data)
+        else:
+            accepted = hashlib.sha256(order.data).hexdigest() == order.model
+        self._tell(lambda core: core.closing.inspected(accepted))
+
+    def _sign(self, order: Settle, epsilon: float | None) -> None:
+        assert self._candidates
+        logbook, privacy = self._logbook, self._run.privacy
+        logbook.note_agreed()
+        self._hooks.phase(ENDLESS, "sign")
+        self.file = file = self._candidates.settle(order.model, order.extras)
+        rounds, steps = logbook.extent
+        seal = Seal(
+            model=hashlib.sha256(file).hexdigest(),
+            run_file=self._run.digest,
+            rounds=rounds,
+            steps=steps,
+            epsilon=epsilon if epsilon is None or math.isfinite(epsilon) else 1e99,
+            delta=privacy.delta if privacy else None,
+            gaps=logbook.gaps(self._trainer),
+        )
+        self._tell(lambda core: core.closing.seal(seal, file))
+
+    def _keep(self, order: Sealed) -> None:
+        if not order.file:
+            return
+        learner, signed = self._trainer.learner, receipt.of(order.seals)
+        judgement = verdict.judge(self._run.members, signed.seals)
+        if judgement.verdict == "failed":
+            self.failure = judgement.findings[0]
+            return
+        if order.file is not self.file:
+            model_file.install(learner, order.file)
+            self._logbook.note_agreed()
+        self.file, self.receipt = order.file, signed
+        if self._folder:
+            self._write(self._folder, order.file, signed)
+
+    def _write(self, folder: Folder, file: bytes, signed: Receipt) -> None:
+        learner, path = self._trainer.learner, folder.path / results.MODEL
+        contents = model_file.Contents(learner, results.origin(self._run, learner))
+        folder.forget_neighbours()
+        for last in (False, True):
+            try:
+                contents.write(path, file)
+                return receipt.write(receipt.beside(path), signed, self._name, self._keys)
+            except OSError as error:
+                if last:
+                    raise PhalanxError(
+                        f"cannot write the model in {folder.path}: {error.strerror}. Make room, then run this again "
+                        "while another site runs with --stay, or with --from and a copy of another site's folder"
+                    ) from None
+                folder.make_room()
+        return None
+
+    def _share_scores(self) -> None:
+        self._hooks.phase(ENDLESS, "score")
+        score = self._logbook.final_score(self._trainer)
+        told = scores.told(self._run, score) if self.receipt else Scores()
+        self._tell(lambda core: core.closing.board.post(told))
