@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from phalanx.errors import PhalanxError
+from phalanx_cluster.report import answers
 
 Line = dict[str, Any]
 
@@ -20,6 +21,7 @@ class Story:
     """Empty for a single site's folder."""
     metrics: list[Line]
     events: list[Line]
+    outcome: answers.Outcome
 
     @property
     def last_round(self) -> int:
@@ -40,11 +42,6 @@ class Story:
     @property
     def members(self) -> list[str]:
         return list(dict.fromkeys([*self.graph, *(name for others in self.graph.values() for name in others)]))
-
-    @property
-    def accuracy(self) -> float | None:
-        curve = self.curve("accuracy")
-        return curve[-1][1] if curve else None
 
     def curve(self, key: str) -> list[tuple[int, float, float, float]]:
         """By round: the mean, the least and the greatest over the honest nodes."""
@@ -108,7 +105,7 @@ def read(folder: Path) -> Story:
     events = [line for line in summary.get("events") or _lines(folder, "events.jsonl") if line["node"] not in liars]
     if not metrics:
         raise PhalanxError(f"{folder} holds no run's metrics")
-    return Story(folder.resolve().name, summary, metrics, events)
+    return Story(folder.resolve().name, summary, metrics, events, answers.read(folder, summary))
 
 
 def _lines(folder: Path, name: str) -> list[Line]:

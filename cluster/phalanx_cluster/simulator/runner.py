@@ -129,5 +129,6 @@ def _conclude(world: World, record: Record, name: str, timing: Timing) -> Result
         steps=run.steps,
         seconds=world.seconds or None,
         site=name,
+        members=run.members,
         classes=scores.class_names(node.learner.task),
     )

@@ -65,7 +65,7 @@ class Finale:
         elif trained:
             self.failure = verdict.ALL_DIVERGED
         holding, sealed = self._candidates.holding if self._candidates else None, False
-        self._tell(lambda core: core.closing.begin(holding))
+        self._tell(lambda core: core.begin_closing(holding))
         while True:
             match order := next_order():
                 case Inspect():

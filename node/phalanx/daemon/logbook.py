@@ -115,7 +115,7 @@ class Logbook:
 
     def result(self, trainer: Trainer, state: results.State, epsilon: float | None, bytes_sent: int) -> Result:
         round, steps = self.extent
-        result = Result(state, round, epsilon=epsilon, steps=steps, site=self._name)
+        result = Result(state, round, epsilon=epsilon, steps=steps, site=self._name, members=self._run.members)
         if state == "stopped":
             return result
         return replace(

@@ -108,7 +108,9 @@ class Closing:
         yield from self._gather(lambda site: self._heeded(site) and not board.said(site, Scores), lambda _: seconds)
         if len(signers) < len(self._members):
             self.company.widen(self._now)
-        self._order(Over({site: scores for site in signers if (scores := board.said(site, Scores))}))
+        self._order(
+            Over({site: scores for site in signers.keys() - board.two_faced if (scores := board.said(site, Scores))})
+        )
 
     def _vote(self, own: Holding) -> Waiting[Vote | None]:
         """None if the others have signed a model meanwhile."""

@@ -31,7 +31,20 @@ from phalanx.protocol.messages import (
 from phalanx.protocol.setup import Setup
 from phalanx.protocol.speakers import Speakers
 from phalanx.protocol.statements import Signed
-from phalanx.protocol.work import Apply, Decision, Encode, Ending, Event, Exclude, Inherit, Offer, Parcel, Step, Work
+from phalanx.protocol.work import (
+    Apply,
+    Decision,
+    Encode,
+    Ending,
+    Event,
+    Exclude,
+    Holding,
+    Inherit,
+    Offer,
+    Parcel,
+    Step,
+    Work,
+)
 from phalanx.run.config import Run
 from phalanx.run.topology import Topology
 from phalanx.v1 import peer_pb2 as pb
@@ -200,6 +213,10 @@ class Core:
         """The site's own loop has ended instead of taking the last Step. It is given another, or else an Ending."""
         self.horizon.own, self.horizon.obstacle = self.course.round, self.horizon.obstacle or obstacle
         self._order_step()
+
+    def begin_closing(self, own: Holding | None) -> None:
+        self._ended = True
+        self.closing.begin(own)
 
     # The operator, and time
 

@@ -58,6 +58,7 @@ class Result:
     model: str | None = None
     """The SHA-256 of its file."""
     run_file: str | None = None
+    members: list[str] = field(default_factory=list)
     signers: list[str] = field(default_factory=list)
     sites: dict[str, Scores] = field(default_factory=dict)
     overall: Scores | None = None
