@@ -30,7 +30,7 @@ class Logbook:
         self._run, self._hooks, self._counts_steps = run, hooks, bool(run.steps) and not own_loop
         self._journal = Journal(folder, name, run.telemetry.tensorboard)
         self._choices: list[dict[str, Any]] = []
-        self._evaluated = 0
+        self._evaluated = self._first = 0
         self._began = self._mixed = 0.0
         self._name, self._attendance = name, Attendance(name)
         self._final: Score | None = None
@@ -60,7 +60,7 @@ class Logbook:
 
     def resume(self, round: int, position: int) -> None:
         self.round, self._horizon, self.position = round, round, position * self._counts_steps
-        self._evaluated = self.done
+        self._evaluated = self._first = self.done
 
     def begin(self) -> None:
         self.started, self._began = True, time.perf_counter()
@@ -86,6 +86,10 @@ class Logbook:
         self._mixed = time.perf_counter() if self.started else 0.0
 
     def gaps(self, trainer: Trainer) -> list[Gap]:
+        tally = trainer.node.tally
+        for name in tally if any(map(any, tally.values())) else ():
+            if not any(tally[name]):  # A run can be over before one that never came is even suspected.
+                self._attendance.begin(name, "missing", self._first)
         if trainer.guard.astray:
             self._attendance.begin(self._name, "diverged", max(0, self.done - 1))
         return self._attendance.gaps(self.done)

@@ -121,6 +121,11 @@ class Closing:
             # The first ballot shows which extras all have, and the second that all have seen the same.
             if number and all((each.model, each.extras) == (vote.model, vote.extras) for each in votes.values()):
                 break
+            if number >= ballots.REIGN:
+                # A liar that stands between two sites can tell each its own story, until they hear each other.
+                self.company.widen(self._now)
+                yield from self._until(lambda: not self.company.calling(self._now))
+                votes = yield from self._ballot(vote)
             model = yield from self._choose(votes, number, own)
             if self._better():
                 return None

@@ -46,7 +46,7 @@ class Company:
                 self._dial([name for name in self._graph.neighbours if name != self._barrier.name])
 
     def present(self, now: float) -> set[str]:
-        """Without this site. A member that none of them would have a link to gets one deadline to call."""
+        """Without this site. A member that is out of reach, and no neighbour, gets one deadline to call."""
         name, neighbours = self._barrier.name, self._graph.neighbours
         reached, frontier = {name, *self.linked}, list(self.linked)
         while frontier:
@@ -55,10 +55,14 @@ class Company:
             found = set(roll.linked if roll and site not in self._board.two_faced else ()) & neighbours.keys() - reached
             reached |= found
             frontier += found
-        if now - self._widened < self._barrier.deadline.seconds or self._widened == math.inf:
-            honest = reached - self._board.two_faced
-            unknown = neighbours.keys() - reached - {other for site in honest for other in neighbours[site]}
-            if unknown and all(self._board.latest(site, Roll) for site in honest):
-                self.widen(now)
-            reached |= unknown
-        return reached - {name}
+        # Those in between may be dead, or may only say that the rest are.
+        unseen = neighbours.keys() - reached - set(neighbours[name])
+        if unseen and all(self._board.latest(site, Roll) for site in reached - self._board.two_faced):
+            self.widen(now)
+        return (reached | unseen if self.calling(now) else reached) - {name}
+
+    def calling(self, now: float) -> bool:
+        """Whether a member that has no link to this site may yet get one."""
+        return now - self._widened < self._barrier.deadline.seconds and len(self.linked) + 1 < len(
+            self._graph.neighbours
+        )

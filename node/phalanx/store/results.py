@@ -101,7 +101,7 @@ def origin(run: Run, learner: Learner) -> dict[str, str]:
     """The notes for a model's header. They name no site, because every site writes the same file."""
     notes = {"run": run.name, "seed": str(run.seed), "task": Path(run.task.name).name}
     notes |= {"members": " ".join(run.members), "rule": Path(run.aggregation.rule).name}
-    if run.task.name in datasets.NAMES:
+    if run.task.name in datasets.NAMES and not learner.own_loop:
         inputs = next(iter(learner.sample(1).arguments())).shape[1:]
         notes["built_in"] = json.dumps([run.task.model, list(inputs), len(learner.flat.parameters[-1])])
     return notes | {key: str(each) for key, each in learner.task.about.items()}
