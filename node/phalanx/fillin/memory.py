@@ -39,7 +39,7 @@ class Memory:
         # More than one window also needs each neighbour's momentum while recording.
         room = max(1, (vectors - len(self.peers)) // (len(self.peers) + 1))
         self.windows: list[Window] = []
-        self.seen = 0
+        self.seen = self._steps = 0
         self.length = sum(window < room for window in WINDOW_OF_ROUND) if self.peers else 0
         self._learner, self._latest = learner, latest
         self._momenta: dict[str, tuple[int, Tensor]] = {}
@@ -77,6 +77,11 @@ class Memory:
                 step = (start - half) / self._rate
                 self.windows.append(Window(round, start.clone(), 1, {name: step}, {name: 1}))
             return
+        if self.seen and learner.steps > self._steps:
+            self.length = self.seen  # The opening was cut short, and a long round says less than it would blur.
+            self._momenta.clear()
+            return
+        self._steps = learner.steps
         if WINDOW_OF_ROUND[self.seen] == len(self.windows):
             own = None if self._undoable else float(learner.x.dist(learner.h)) / self._rate
             self.windows.append(Window(round, torch.zeros_like(learner.x), own_length=own))

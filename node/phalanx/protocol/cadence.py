@@ -30,6 +30,8 @@ SMALL_MODEL = 32_000
 SLOWER, MOST_STRETCH = 1.5, 2.0
 """A site whose steps take SLOWER times the median site's takes fewer, but at least 1 / MOST_STRETCH of them."""
 SAMPLES = 5
+DEAR_SECONDS, SHORT_OPENING = 0.1, 3
+"""Where a frame takes this long on the wire, two rounds show it beyond doubt, and the opening has only this many."""
 JITTER = 0.03
 """Seconds of a wait that are put down to scheduling, and not to bytes."""
 UNTIMED_STEPS = 8
@@ -108,8 +110,9 @@ class Cadence:
         sending = max(0.0, waited - delay - step - work - JITTER) if self._own.stride == 1 else transfer
         fixed = work + (waited - sending if self._own.stride == 1 else delay)
         self._costs.append(Costs(step, fixed, sending / frame_bytes(self._size, self.codec)))
-        if len(self._costs) == SAMPLES:
-            typical = Costs(*map(median_low, zip(*self._costs, strict=True)))
+        typical = Costs(*map(median_low, zip(*self._costs, strict=True)))
+        dear = typical.byte * frame_bytes(self._size, self.codec) >= DEAR_SECONDS
+        if len(self._costs) >= (SHORT_OPENING - 1 if dear else SAMPLES):
             local_steps, codec = self.choose(typical)
             self.wish(local_steps, BITS.get(codec, 8))
             if not 0.8 * typical.step < self._own.step_seconds < 1.25 * typical.step:
@@ -163,11 +166,13 @@ class Cadence:
 
     def _agree(self, proposals: list[Proposal], round: int, liars: int) -> Choice | None:
         wishes = [each for each in proposals if each.wished_steps and each.bits in BITS.values()]
-        if len(wishes) <= min(liars, len(proposals) - 1) or round < OPENING_ROUNDS:
+        if len(wishes) <= min(liars, len(proposals) - 1):
             return self.choice
         rank = min(liars, len(wishes) - 1)
         local_steps = min(self.most, sorted((each.wished_steps for each in wishes), reverse=True)[rank])
         bits = sorted(each.bits for each in wishes)[rank]
+        if round < (SHORT_OPENING if bits <= 2 else OPENING_ROUNDS):
+            return self.choice
         if self.choice:
             local_steps, bits = max(local_steps, self.choice.local_steps), min(bits, BITS.get(self.choice.codec, 8))
         self.wish(local_steps, bits)

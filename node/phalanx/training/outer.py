@@ -1,10 +1,14 @@
-"""Nesterov momentum across rounds.
+"""Momentum across rounds.
 
     y = rule(r, the neighbours' replicas)      r is the site's own replica
     z = r + κ (y − r)
-    x = y + (h − r) + β (z − last z)
+    g = z − last z − last p                    what this round's local steps added
+    p = β (z − last z + g + last g)
+    x = y + (h − r) + p
 
-κ makes every eigenvalue of the mixing matrix non-negative, and then any β below 1 is stable on any graph.
+This is the heavy ball, with a step of 1 + 2β. Without its two terms in g it is Nesterov's method, which goes a third
+as far. That one is stable for any β below 1 on any graph, because κ makes every eigenvalue of the mixing matrix
+non-negative. The heavy ball is stable only on a complete graph.
 Momentum on the unsent remainder h − r would diverge, so it is taken of replicas alone.
 """
 
@@ -20,9 +24,12 @@ LANDING = 1.5
 STEPS_PER_MOVE = 4
 """And at most one for so many local steps, since a few steps have momentum enough of their own."""
 CONFIDENCE = 2.0
-"""β is at most this times the cosine between the last two moves. Rounds that overshoot therefore get none."""
+"""β is at most this times the cosine between a move and the push before it. Rounds that overshoot therefore get none."""
 FIRST = 0.5
 """The limit on β while there is only one move to go by."""
+REACH = 0.1
+"""A push is at most this share of the model's length. Longer leaps can switch a network's units off for good."""
+STATE = ("last", "gained", "heading")
 
 
 def most_momentum(steps: float, rounds_left: int) -> float:
@@ -32,44 +39,46 @@ def most_momentum(steps: float, rounds_left: int) -> float:
 
 
 class OuterMomentum:
-    def __init__(self, adapts: bool) -> None:
-        self._adapts = adapts
-        self._last: Tensor | None = None
-        self._move: Tensor | None = None
+    def __init__(self, adapts: bool, heavy: bool) -> None:
+        self._adapts, self._heavy = adapts, heavy
+        self._vectors: dict[str, Tensor] = {}
+        """The last round's z, g and p / β, under the names in STATE."""
         self._round, self._beta = -1, 0.0
 
     @property
     def carried(self) -> Tensor | None:
         """What it added to the model in the last round."""
-        return self._move * self._beta if self._move is not None and self._beta else None
+        return self._vectors["heading"] * self._beta if "heading" in self._vectors and self._beta else None
 
     def push(self, x: Tensor, z: Tensor, round: int, beta: float) -> None:
-        """Add β (z − last z) to `x`, and keep `z`. Across a gap in the rounds, that difference is no velocity."""
-        if round != self._round + 1:
+        """Add p to `x`, and keep `z`. Across a gap in the rounds, the change in z is no velocity."""
+        last, gained, heading = map((self._vectors if round == self._round + 1 else {}).get, STATE)
+        self._vectors, self._round = {"last": z}, round
+        if last is None:
+            return
+        move = torch.sub(z, last, out=last)
+        if self._adapts:
+            beta = min(beta, FIRST if heading is None else max(0.0, CONFIDENCE * _cosine(move, heading)))
+        if self._heavy:
+            self._vectors["gained"] = move.clone() if heading is None else move.sub(heading, alpha=self._beta)
+            move.add_(self._vectors["gained"]).add_(0.0 if gained is None else gained)
+        if not math.isfinite(length := float(move.norm())):  # A rule with no defence has let a huge model in.
             self.forget()
-        if self._last is not None:
-            move = torch.sub(z, self._last, out=self._last)
-            if not math.isfinite(move.norm()):  # A rule with no defence has let a huge model in.
-                self.forget()
-                return
-            if self._adapts:
-                limit = FIRST if self._move is None else CONFIDENCE * _cosine(move, self._move)
-                beta = min(beta, max(0.0, limit))
-            self._move, self._beta = move, beta
-            x.add_(move, alpha=beta)
-        self._last, self._round = z, round
+            return
+        self._vectors["heading"] = move
+        self._beta = min(beta, REACH * float(z.norm()) / length) if self._adapts and length else beta
+        x.add_(move, alpha=self._beta)
 
     def forget(self) -> None:
-        self._last = self._move = None
+        self._vectors = {}
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        kept = {"outer/last": self._last, "outer/move": self._move}
-        return {name: each for name, each in kept.items() if each is not None}, {"outer": [self._round, self._beta]}
+        return {f"outer/{name}": each for name, each in self._vectors.items()}, {"outer": [self._round, self._beta]}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any], device: torch.device) -> None:
-        self._last, self._move = (
-            tensors[name].to(device, copy=True) if name in tensors else None for name in ("outer/last", "outer/move")
-        )
+        self._vectors = {
+            name: tensors[f"outer/{name}"].to(device, copy=True) for name in STATE if f"outer/{name}" in tensors
+        }
         self._round, self._beta = values.get("outer", (-1, 0.0))
 
 

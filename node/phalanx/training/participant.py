@@ -47,7 +47,8 @@ class Participant:
         """In the last round, the distance to the median neighbour as a share of the model's length."""
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
-        self.outer = outer.OuterMomentum(adapts=run.training.outer_momentum is None)
+        adapts = run.training.outer_momentum is None
+        self.outer = outer.OuterMomentum(adapts, heavy=adapts and graph.complete)
         self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
         self._position = 0
