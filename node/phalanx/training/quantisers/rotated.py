@@ -5,6 +5,7 @@ device rounds a product's inputs to TF32 or bfloat16.
 """
 
 import hashlib
+import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from phalanx.training.quantisers.quantiser import BLOCK, LEAST_SCALE
+
+SIDE = math.isqrt(BLOCK)
 
 
 @dataclass
@@ -23,8 +26,8 @@ class Rotated:
     keeps: float
 
     def write(self, change: Tensor, codes: Tensor, scales: Tensor, sequence: int) -> None:
-        rotation, top = _rotation(sequence, change.device), 2**self.bits - 1
-        rotated = torch.mm(change, rotation, out=torch.empty_like(change))  # With `out`, autocast leaves it alone.
+        flips, top = _flips(sequence, change.device), 2**self.bits - 1
+        rotated = _transform(change.mul_(flips), change)
         unit = rotated.norm(dim=1, keepdim=True).mul_(self.spacing / BLOCK**0.5).clamp_min_(LEAST_SCALE)
         levels = rotated.div_(unit).add((top + 1) / 2).floor_().clamp_(0, top)
         first, *others = levels.split(codes.shape[1], dim=1)
@@ -37,25 +40,34 @@ class Rotated:
         fitted = rotated.mul_(odd).sum(dim=1, keepdim=True).div_(odd.norm(dim=1, keepdim=True).square_())
         fitted.mul_(unit / BLOCK)
         scales.copy_(fitted.masked_fill_(fitted < LEAST_SCALE, 0.0))
-        torch.mm(odd, rotation.T, out=change)
+        _transform(odd, change).mul_(flips)
 
     def read(self, change: Tensor, codes: Tensor, sequence: int) -> None:
         top = 2**self.bits - 1
         levels = torch.cat([codes >> shift for shift in range(0, 8, self.bits)], dim=1).bitwise_and_(top)
         odd = levels.add_(levels).sub_(top).float()
-        torch.mm(odd, _rotation(sequence, change.device).T, out=change)
+        _transform(odd, change).mul_(_flips(sequence, change.device))
+
+
+def _transform(blocks: Tensor, out: Tensor) -> Tensor:
+    """The Hadamard transform of each block: as a square, along its rows and then its columns. `out` may be `blocks`."""
+    matrix = _hadamard(blocks.device)
+    # With `out`, autocast leaves a product alone.
+    rows = torch.mm(blocks.view(-1, SIDE), matrix, out=torch.empty_like(blocks).view(-1, SIDE))
+    torch.bmm(matrix.expand(len(blocks), -1, -1), rows.view(-1, SIDE, SIDE), out=out.view(-1, SIDE, SIDE))
+    return out
 
 
 @lru_cache(maxsize=8)
-def _rotation(sequence: int, device: torch.device) -> Tensor:
-    """Sign flips, then a Hadamard transform. They differ by frame, or what one frame misses the next would too."""
-    flips = np.unpackbits(np.frombuffer(hashlib.sha256(sequence.to_bytes(8, "little")).digest(), np.uint8))
-    return torch.from_numpy((1 - 2 * flips.astype(np.float32))[:, None] * _hadamard()).to(device)
+def _flips(sequence: int, device: torch.device) -> Tensor:
+    """Signs that differ by frame, or what one frame misses the next would too."""
+    bits = np.unpackbits(np.frombuffer(hashlib.sha256(sequence.to_bytes(8, "little")).digest(), np.uint8))
+    return torch.from_numpy(1 - 2 * bits.astype(np.float32)).to(device)
 
 
 @cache
-def _hadamard() -> np.ndarray:
+def _hadamard(device: torch.device) -> Tensor:
     matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < BLOCK:
+    while len(matrix) < SIDE:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix
+    return torch.from_numpy(matrix).to(device)
