@@ -16,6 +16,7 @@ from phalanx.protocol.messages import Frame
 from phalanx.protocol.work import Encode, Fork, Step
 from phalanx.training.codec import CODECS, Encoder, Layout, Replica
 from phalanx.training.feeds import Feeds
+from phalanx.training.low_rank import Matrix
 
 FEW_BITS = {"int4": (4, 0.115), "int2": (2, 0.36), "int1": (1, 0.62)}
 """Each with a little more than the least relative error that a uniform grid leaves on normal values."""
@@ -24,8 +25,8 @@ FEW_BITS = {"int4": (4, 0.115), "int2": (2, 0.36), "int1": (1, 0.62)}
 class End(Feeds):
     """Either end of a link that carries the frames of "a"."""
 
-    def __init__(self, size, initial=0.0):
-        super().__init__(torch.full((size,), initial), size)
+    def __init__(self, size, initial=0.0, matrices=()):
+        super().__init__(torch.full((size,), initial), Layout(size, size, matrices))
 
     def send(self, model, round, codec="int8"):
         return self.encode({("a", None): model}, Step(round, True, 1000), codec)[0]
@@ -184,3 +185,43 @@ def test_a_damaged_message_is_a_violation_or_a_frame_of_the_right_size(data):
     except Violation:
         return
     assert not hasattr(read, "chunks") or list(map(len, read.chunks)) == [16]
+
+
+MATRICES = Matrix(7, 300, 250), Matrix(75_007, 200, 900)
+AROUND_MATRICES = 256_000
+
+
+def of_rank(rank, generator):
+    model = torch.randn(AROUND_MATRICES, generator=generator)
+    for each in MATRICES:
+        left, right = (torch.randn(side, rank, generator=generator) for side in (each.rows, each.columns))
+        each.within(model).copy_(left @ right.T / rank**0.5)
+    return model
+
+
+@given(st.integers(-140, 120), st.lists(st.sampled_from([1, 4, 200]), min_size=1, max_size=3), st.integers(0, 99))
+def test_replicas_agree_exactly_whether_or_not_a_change_has_low_rank(exponent, ranks, seed):
+    sender, receiver = (End(AROUND_MATRICES, matrices=MATRICES) for _ in range(2))
+    model, generator = torch.zeros(AROUND_MATRICES), torch.Generator().manual_seed(seed)
+    for round, rank in enumerate(ranks):
+        model += of_rank(rank, generator) * 2.0**exponent
+        replica = receiver.receive(sender.send(model, round, "int1"))
+        assert replica.equal(sender.sent()["a"]) and replica.isfinite().all()
+
+
+@pytest.mark.parametrize(("rank", "bits", "error"), [(4, 0.3, 0.25), (200, 1.07, 0.62)])
+def test_one_bit_gives_way_to_factors_only_where_they_miss_less(rank, bits, error):
+    model = of_rank(rank, torch.Generator().manual_seed(0))
+    parcel = End(AROUND_MATRICES, matrices=MATRICES).send(model, 0, "int1")
+    assert End(AROUND_MATRICES, matrices=MATRICES).receive(parcel).dist(model) < error * model.norm()
+    assert length(parcel) < AROUND_MATRICES * bits / 8
+
+
+def test_the_product_of_the_factors_is_exact():
+    matrix, vector = Matrix(0, 1200, 1100), torch.zeros(1200 * 1100)
+    data, _ = matrix.fit(torch.randn(1200, 40) @ torch.randn(40, 1100), 1)
+    matrix.add(data, vector)
+    weights, packed = np.split(np.frombuffer(data[1:], np.uint8).astype(np.int64), [matrix.rank])
+    whole = (2 * np.stack([packed % 16, packed // 16], axis=1).reshape(-1, matrix.rank) - 15) * weights
+    expected = whole[:1200] @ whole[1200:].T * 2.0 ** int.from_bytes(data[:1], signed=True)
+    assert matrix.rank == 32 and weights.max() <= 16 and np.array_equal(matrix.within(vector).numpy(), expected)

@@ -48,9 +48,9 @@ class Seat:
         start = None if step.round else learner.model.clone()
         halves, self.round, self.mixed = self.trainer.step(step), self.mixed + 1, step.round
         self.moments.update(self.trainer.moments())
-        layout, self.sent = Layout(len(learner.model), learner.flat.size), {}
+        self.sent = {}
         self.encoders = {
-            sender: self.encoders.get(sender) or Encoder(layout, learner.model.device, start) for sender in halves
+            sender: self.encoders.get(sender) or Encoder(Layout.of(learner.flat), learner.model.device, start) for sender in halves
         }
         for sender, half in halves.items():
             self.sent[sender] = self.encoders[sender].replica.vector

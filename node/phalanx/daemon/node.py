@@ -47,6 +47,7 @@ from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
 from phalanx.training import same_start
+from phalanx.training.codec import Layout
 from phalanx.training.feeds import Feeds
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx.transport.identity import Identity
@@ -104,7 +105,7 @@ class Node:
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
         greeting = hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(learner.model, learner.flat.size, learner.moment.size)
+        self.feeds = Feeds(learner.model, Layout.of(learner.flat), learner.moment.size)
         self._folder = Folder(folder, self.trainer, logbook.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:

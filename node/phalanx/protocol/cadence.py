@@ -77,9 +77,10 @@ class Cadence:
 
     @property
     def codec(self) -> str:
-        return (
-            self.choice.codec if self.choice else self._fixed_codec or ("int2" if self._size > SMALL_MODEL else "int8")
-        )
+        if self.choice:
+            return self.choice.codec
+        # A site that has found its link dear need not wait for the others to agree.
+        return self._fixed_codec or ("int8" if self._size <= SMALL_MODEL else f"int{min(2, self._own.bits or 2)}")
 
     @property
     def rounds_left(self) -> int:

@@ -5,17 +5,24 @@ All arithmetic on the way into a replica is exact but for that one addition, so 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.learning.flat import FlatModel
 from phalanx.protocol.messages import FINE, WHOLE
+from phalanx.training.low_rank import Matrix
 from phalanx.training.quantisers import QUANTISERS
 from phalanx.training.quantisers.quantiser import BLOCK, Quantiser
 
 CODECS = (*QUANTISERS, WHOLE)
+LOW_RANK, FEWEST, BESIDE_LOW_RANK = "low-rank", "int1", "int2"
+"""A low-rank frame takes the place of one in the second codec. What is in no large matrix goes in the third."""
+MOST_MISSED = 1 - 2 / math.pi
+"""The share of a change's squared length that one bit a value leaves unsent. A low-rank frame must do as well."""
 TILE_BLOCKS = 1024
 """Blocks worked on at once, so that every pass after the first finds them in cache."""
 CHANGE_BLOCKS = 1 << 12
@@ -32,18 +39,44 @@ class Layout(NamedTuple):
 
     size: int
     trainable: int
+    matrices: tuple[Matrix, ...] = ()
+    """The parameters that a low-rank frame sends as factors."""
+
+    @classmethod
+    def of(cls, flat: FlatModel) -> Self:
+        starts = accumulate((view.numel() for view in flat.views), initial=0)
+        found = (
+            Matrix(start, len(view), view[0].numel())
+            for start, view in zip(starts, flat.views, strict=False)
+            if view.ndim > 1 and view.numel()
+        )
+        layout = cls(len(flat.vector), flat.size, tuple(each for each in found if each.rank))
+        gains = sum(layout.chunk_sizes(LOW_RANK)) < 0.7 * sum(layout.chunk_sizes(FEWEST))
+        return layout if gains else layout._replace(matrices=())
+
+    @property
+    def codecs(self) -> tuple[str, ...]:
+        return (*CODECS, LOW_RANK) if self.matrices else CODECS
+
+    def factored(self, codec: str) -> tuple[Matrix, ...]:
+        """The matrices that the first chunks of a frame hold."""
+        return self.matrices if codec == LOW_RANK else ()
 
     def spans(self, codec: str) -> list[tuple[slice, Quantiser]]:
-        """The blocks of each chunk of a change.
+        """The blocks of each further chunk of a change.
 
         Buffers move on another scale than parameters, and a rotation would smear one over the other. So whatever
         follows the last whole block of parameters always has eight bits.
         """
         blocks = math.ceil(self.size / BLOCK)
         coarse = self.trainable // BLOCK if is_coarse(codec) else 0
+        runs, first, name = [], 0, BESIDE_LOW_RANK if codec == LOW_RANK else codec
+        for matrix in self.factored(codec):
+            runs.append((first, math.ceil(matrix.start / BLOCK), name))
+            first = matrix.stop // BLOCK
         return [
             (slice(start, min(end, start + CHANGE_BLOCKS)), QUANTISERS[name])
-            for first, end, name in ((0, coarse, codec), (coarse, blocks, FINE))
+            for first, end, name in (*runs, (first, coarse, name), (coarse, blocks, FINE))
             for start in range(first, end, CHANGE_BLOCKS)
         ]
 
@@ -51,7 +84,8 @@ class Layout(NamedTuple):
         """The length in bytes of each chunk of a frame."""
         if codec == WHOLE:
             return [4 * min(FULL_CHUNK, self.size - start) for start in range(0, self.size, FULL_CHUNK)]
-        return [(BLOCK * each.bits // 8 + 2) * (span.stop - span.start) for span, each in self.spans(codec)]
+        blocks = [(BLOCK * each.bits // 8 + 2) * (span.stop - span.start) for span, each in self.spans(codec)]
+        return [matrix.length for matrix in self.factored(codec)] + blocks
 
 
 class _Tile:
@@ -114,7 +148,10 @@ class Replica:
             for part, data in zip(self.vector.split(FULL_CHUNK), chunks, strict=True):
                 part.copy_(torch.from_numpy(np.frombuffer(data, "<f4").copy()))
             return
-        for chunk, data in zip(self._chunks_of(codec), chunks, strict=True):
+        matrices = self.layout.factored(codec)
+        for matrix, data in zip(matrices, chunks, strict=False):
+            matrix.add(data, self.vector)
+        for chunk, data in zip(self._chunks_of(codec), chunks[len(matrices) :], strict=True):
             chunk.bytes[:] = data
             if chunk.host is not chunk.buffer:
                 chunk.buffer.copy_(chunk.host)
@@ -125,12 +162,24 @@ class Replica:
         """The chunks of a whole frame."""
         return [part.numpy(force=True).tobytes() for part in self.vector.split(FULL_CHUNK)]
 
-    def follow(self, target: Tensor, codec: str, sequence: int) -> list[bytes] | None:
-        """Move as near to `target` as `codec` can, and return the chunks that say so.
+    def factor(self, target: Tensor, sequence: int) -> list[bytes]:
+        """The first chunks of a low-rank frame that leads to `target`, or none if it would miss too much."""
+        chunks, slack = [], 0.0
+        for matrix in self.layout.matrices:
+            if not (fitted := matrix.fit(matrix.within(target) - matrix.within(self.vector), sequence)):
+                return []
+            chunks.append(fitted[0])
+            slack += (MOST_MISSED - fitted[1]) * (matrix.stop - matrix.start)
+        return chunks if slack >= 0 else []
+
+    def follow(self, target: Tensor, codec: str, sequence: int, factors: Sequence[bytes] = ()) -> list[bytes] | None:
+        """Move as near to `target` as `codec` can, and return the chunks that say so, after those of `factors`.
 
         Returns None, and leaves the replica meaningless, if the change is not finite.
         """
-        chunks = []
+        chunks = list(factors)
+        for matrix, data in zip(self.layout.factored(codec), factors, strict=True):
+            matrix.add(data, self.vector)
         for chunk in self._chunks_of(codec):
             for tile in chunk.tiles:
                 tile.follow(target, chunk.quantiser, sequence)
@@ -164,8 +213,11 @@ class Encoder:
     def encode(self, half: Tensor, codec: str) -> tuple[list[bytes], str]:
         """The next frame's chunks and codec, which is float32 if no change can lead to `half`."""
         self.sequence += 1
-        if codec != WHOLE and self._known and (chunks := self.replica.follow(half, codec, self.sequence)):
-            return chunks, codec
+        if codec != WHOLE and self._known:
+            factors = self.replica.factor(half, self.sequence) if codec == FEWEST else []
+            codec = LOW_RANK if factors else codec
+            if chunks := self.replica.follow(half, codec, self.sequence, factors):
+                return chunks, codec
         self.skip_to(half)
         return self.replica.dump(), WHOLE
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from phalanx.protocol import wire
 from phalanx.protocol.messages import WHOLE, ChunkSizes, Frame
 from phalanx.protocol.work import Encode, Fork, Parcel, Step
-from phalanx.training.codec import CODECS, Encoder, Layout, Replica
+from phalanx.training.codec import Encoder, Layout, Replica
 
 Address = tuple[str, str | None]
 """A sender, and the one member that it addresses if it is not for all."""
@@ -23,11 +23,11 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, initial: Tensor, trainable: int, moments: int = 0) -> None:
+    def __init__(self, initial: Tensor, layout: Layout, moments: int = 0) -> None:
         """`initial` is the model before any step or checkpoint, and `moments` the bytes of a second moment."""
-        self._layout, self._device = Layout(len(initial), trainable), initial.device
+        self._layout, self._device = layout, initial.device
         self._initial = initial.to("cpu", copy=True)
-        self.sizes = ChunkSizes({codec: self._layout.chunk_sizes(codec) for codec in CODECS}, moments)
+        self.sizes = ChunkSizes({codec: layout.chunk_sizes(codec) for codec in layout.codecs}, moments)
         self.replicas: dict[str, Replica] = {}
         self.moments: dict[str, bytes] = {}
         """The last second moment that each sender has sent."""
