@@ -50,7 +50,8 @@ class Seat:
         self.moments.update(self.trainer.moments())
         self.sent = {}
         self.encoders = {
-            sender: self.encoders.get(sender) or Encoder(Layout.of(learner.flat), learner.model.device, start) for sender in halves
+            sender: self.encoders.get(sender) or Encoder(Layout.of(learner.flat), learner.model.device, start)
+            for sender in halves
         }
         for sender, half in halves.items():
             self.sent[sender] = self.encoders[sender].replica.vector
