@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from typer.main import get_command
 
-from phalanx.run import config, fields, task_section
+from phalanx.run import config, fields, roster, task_section
 from phalanx_cluster import cli
 
 SECTIONS: dict[str, type[fields.Section]] = {
@@ -25,8 +25,8 @@ SECTIONS: dict[str, type[fields.Section]] = {
     "[privacy], which turns DP-SGD on": config.Privacy,
     "[checkpoint]": config.Checkpoints,
     "[telemetry]": config.Telemetry,
-    "[[peers]]": config.PeerEntry,
-    "[[relays]], machines that carry links and do not train": config.RelayEntry,
+    "[[peers]]": roster.PeerEntry,
+    "[[relays]], machines that carry links and do not train": roster.RelayEntry,
     "[attack], for cluster and simulate": config.Attack,
     "[[faults]], for cluster and simulate": config.Fault,
 }

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.errors import PhalanxError
-from phalanx.run.config import PeerEntry, Run
+from phalanx.run.config import Run
+from phalanx.run.roster import PeerEntry
 from phalanx.store import files
 from phalanx.transport import identity
 from phalanx_cluster.pipe_messages import Order, Report

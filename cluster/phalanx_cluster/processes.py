@@ -16,7 +16,8 @@ from typing import Protocol
 import torch
 
 from phalanx.daemon import process
-from phalanx.run.config import PeerEntry, Run
+from phalanx.run.config import Run
+from phalanx.run.roster import PeerEntry
 from phalanx.transport import identity
 from phalanx_cluster import member
 

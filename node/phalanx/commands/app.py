@@ -23,7 +23,10 @@ Overrides = Annotated[
 ]
 SiteName = Annotated[str, typer.Option("--as", metavar="NAME", help="Which of the run's peers this is.")]
 KeyFile = Annotated[
-    Path | None, typer.Option("--key", help="This site's private key. Default: NAME.key beside its certificate.")
+    Path | None,
+    typer.Option(
+        "--key", help="This site's private key. Default: beside its certificate, or keys/NAME.key beside the run file."
+    ),
 ]
 DataFile = Annotated[Path | None, typer.Option("--data", help="This site's own data, in place of task.data.")]
 Source = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of a node or a run.")]

@@ -43,7 +43,7 @@ def load(
         raise PhalanxError(f"--listen {listen}: {error}") from None
     return Site(
         run,
-        identity.load(run, name, key or peers[name].certificate.with_suffix(".key")),
+        identity.load(run, name, key or identity.find_key(run_file, peers[name])),
         folder or lock.home(run_file) / name,
         listen,
     )

@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from phalanx.run.fields import Address, Codec, Count, Edge, LocalPath, Name, Phase, Seconds, Section
+from phalanx.run.fields import Codec, Count, Edge, Name, Phase, Seconds, Section
+from phalanx.run.roster import PeerEntry, RelayEntry
 from phalanx.run.task_section import TaskSection
 
 MAX_NODES = 1000
@@ -185,28 +186,6 @@ class Fault(Section):
         if "factor" in self.model_fields_set and self.kind != "slow":
             raise ValueError("only a slow fault takes a `factor`")
         return self
-
-
-class PeerEntry(Section):
-    name: Name
-    """Letters, digits, ".", "_" and "-"."""
-    certificate: LocalPath
-    """The file that its `phalanx keygen` wrote."""
-    address: Address | None = None
-    """host:port. Left out, the site only dials."""
-    fill_in: bool = True
-    """False: it is never remembered or replaced."""
-    rows: int | None = Field(default=None, ge=1, lt=2**40)
-    """The site's agreed weight. Give it for all sites or for none. `cluster` and `simulate` count the rows."""
-
-
-class RelayEntry(Section):
-    name: Name
-    """As for a peer."""
-    certificate: LocalPath
-    """As for a peer."""
-    address: Address
-    """host:port."""
 
 
 class Run(Section):

@@ -14,6 +14,7 @@ from cryptography.x509.oid import NameOID
 
 from phalanx.errors import PhalanxError
 from phalanx.run.config import Run
+from phalanx.run.roster import PeerEntry, RelayEntry
 from phalanx.store import files
 
 SERVER_NAME = "phalanx"
@@ -61,10 +62,10 @@ class Identity:
 
 
 def load(run: Run, name: str, key_path: Path) -> Identity:
-    certificates = {peer.name: _read_certificate(peer.name, peer.certificate) for peer in run.peers}
+    certificates = {peer.name: certificate(peer) for peer in run.peers}
     owners: dict[object, str] = {}
-    for member, certificate in certificates.items():
-        if (first := owners.setdefault(certificate.subject, member)) != member:
+    for member, listed in certificates.items():
+        if (first := owners.setdefault(listed.subject, member)) != member:
             raise PhalanxError(f"{first} and {member} have the same certificate subject; each needs its own key")
     try:
         pem = key_path.read_bytes()
@@ -80,10 +81,21 @@ def load(run: Run, name: str, key_path: Path) -> Identity:
     return Identity(name, pem, {member: each.public_bytes(Encoding.PEM) for member, each in certificates.items()})
 
 
-def _read_certificate(name: str, path: Path) -> x509.Certificate:
+def certificate(entry: PeerEntry | RelayEntry) -> x509.Certificate:
+    """The certificate that the run file lists for a machine, in place or by its path."""
+    source = entry.certificate
     try:
-        return x509.load_pem_x509_certificate(path.read_bytes())
+        return x509.load_pem_x509_certificate(source.encode() if isinstance(source, str) else source.read_bytes())
     except OSError as error:
-        raise PhalanxError(f"cannot read {name}'s certificate {path}: {error.strerror}") from None
+        raise PhalanxError(f"cannot read {entry.name}'s certificate {source}: {error.strerror}") from None
     except ValueError:
-        raise PhalanxError(f"{name}'s certificate {path} is not a PEM certificate") from None
+        # The text is not shown, since it may be a private key that was pasted by mistake.
+        place = "in the run file" if isinstance(source, str) else source
+        raise PhalanxError(f"{entry.name}'s certificate {place} is not a PEM certificate") from None
+
+
+def find_key(run_file: Path, entry: PeerEntry | RelayEntry) -> Path:
+    """Where a machine keeps its key: beside its certificate's file, or else in keys/ beside the run file."""
+    if isinstance(entry.certificate, Path) and (beside := entry.certificate.with_suffix(".key")).exists():
+        return beside
+    return run_file.parent / "keys" / f"{entry.name}.key"
