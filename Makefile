@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
-	--python_out=$(1) --mypy_out=quiet:$(1) phalanx/v1/peer.proto
+	--python_out=$(1) --mypy_out=quiet:$(1) phalanx/v1/peer.proto phalanx/v1/relay.proto
 
 .PHONY: install demo test test-hosts test-oldest lint reference stubs
 
@@ -39,7 +39,7 @@ lint: install
 	$(BIN)/python docs/make_reference.py | diff - docs/reference.md  # If this fails: make reference
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,"$$fresh") && \
 		diff -r -x __init__.py -x __pycache__ "$$fresh/phalanx/v1" node/phalanx/v1 || \
-		{ echo 'The stubs do not match peer.proto: run make stubs'; exit 1; }
+		{ echo 'The stubs do not match proto/: run make stubs'; exit 1; }
 
 reference: install
 	$(BIN)/python docs/make_reference.py > docs/reference.md

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from phalanx.commands.app import DataFile, KeyFile, LinkOption, Overrides, RunFile, app
+from phalanx.commands import relay_cli  # noqa: F401  Importing it adds its command.
+from phalanx.commands.app import DataFile, KeyFile, LinkOption, Listen, Overrides, RunFile, app
 
 
 @app.command()
@@ -15,12 +16,17 @@ def check(
     key: KeyFile = None,
     data: DataFile = None,
     link: LinkOption = None,
+    listen: Listen = None,
+    wait: Annotated[
+        int, typer.Option(metavar="SECONDS", min=0, help="How long to wait for other sites to start `check` or `run`.")
+    ] = 60,
 ) -> None:
     """Check the run file, data and model by rehearsing a run in small. With --as, test every link too."""
     import asyncio
+    import sys
 
     from phalanx import aggregation
-    from phalanx.commands import check, dry_run
+    from phalanx.commands import check, dry_run, link_check
     from phalanx.daemon import node, site
     from phalanx.protocol.forecast import Link
     from phalanx.run import runfile
@@ -39,14 +45,12 @@ def check(
         if uplink:
             print(check.time_needed(run, check.learner(run, run.honest[0]), uplink))
         return
-    here = site.load(run_file, name, overrides or [], key, data=data)
+    here = site.load(run_file, name, overrides or [], key, listen=listen, data=data)
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name, here.folder)
     hello = node.hello(here.run, here.identity, learner)
     print(*dry_run.rehearse(here.run, learner, name), sep="\n")
     if uplink:
         print(check.time_needed(here.run, learner, uplink))
-    links = asyncio.run(check.links(here, hello))
-    for member, (sound, words) in links.items():
-        print(f"{member}: {'ok' if sound else 'FAILED'}: {words}")
-    raise typer.Exit(0 if all(sound for sound, _ in links.values()) else 1)
+    sys.stdout.flush()
+    raise typer.Exit(0 if asyncio.run(link_check.check_links(here, hello, wait)) else 1)

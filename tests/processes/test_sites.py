@@ -30,7 +30,7 @@ async def test_check_gives_each_kind_of_failed_link_its_own_diagnosis(sites):
     nodes = [run.node("fine"), run.node("reseeded", "seed=1"), run.node("wider", "task.options.hidden=9")]
     nodes += [run.node(name, path=run.folder / f"{name}.toml") for name in ("rekeyed", "strict")]
     tasks = list(map(run.start, nodes))
-    done = await asyncio.to_thread(phalanx, "check", run.path, "--as", "me")
+    done = await asyncio.to_thread(phalanx, "check", run.path, "--as", "me", "--wait", 0)
     for node in nodes:
         node.stop()
     await asyncio.gather(*tasks)
@@ -42,7 +42,7 @@ async def test_check_gives_each_kind_of_failed_link_its_own_diagnosis(sites):
         "strict": "does not accept our certificate",
         "reseeded": "its seed is 1",
         "wider": "different model",
-        "hidden": "both sites are dial-only",
+        "hidden": "through fine: it has not dialled there",
     }.items():
         assert lines[name].startswith("FAILED") and cause in lines[name]
     assert not any(event.peer == "me" for watcher in run.watchers.values() for event in watcher.events)

@@ -19,8 +19,8 @@ from phalanx.protocol.messages import Frame, Goodbye, Ping, Resync, Status
 from phalanx.training import codec
 from phalanx.transport import channels
 from phalanx.transport.identity import Identity
-from phalanx.transport.link import BROKEN
 from phalanx.transport.links import knock
+from phalanx.transport.streams import BROKEN
 from tests.support import TASKS, until
 
 HONEST = ["alice", "bob", "carol"]

@@ -123,9 +123,9 @@ async def test_a_used_port_is_named(sites):
     assert (await task).state == "stopped"
 
 
-async def test_two_dial_only_neighbours_are_refused(sites):
-    run = sites(NAMES, blobs(), dial_only=["alice", "bob"])
-    with pytest.raises(PhalanxError, match="alice and bob are neighbours, but neither has an address"):
+async def test_a_run_in_which_nobody_has_an_address_is_refused(sites):
+    run = sites(NAMES, blobs(), dial_only=NAMES)
+    with pytest.raises(PhalanxError, match="alice and bob cannot link, because no site has an address"):
         await run.train(run.node("alice"))
 
 

@@ -28,6 +28,10 @@ KeyFile = Annotated[
         "--key", help="This site's private key. Default: beside its certificate, or keys/NAME.key beside the run file."
     ),
 ]
+Listen = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Where to listen. Default: the listed port, at the listed IP or at all."),
+]
 DataFile = Annotated[Path | None, typer.Option("--data", help="This site's own data, in place of task.data.")]
 Source = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of a node or a run.")]
 SiteFolder = Annotated[

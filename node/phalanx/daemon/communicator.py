@@ -20,6 +20,9 @@ from phalanx.transport.links import Links
 
 log = logging.getLogger("phalanx")
 
+STAY_SECONDS = 30.0
+"""A node that has finished carries the links of others for up to this long, and for two deadlines more."""
+
 
 class Communicator:
     """It hears from the worker through `tell` and `offer`, and answers through `orders`. They share nothing else."""
@@ -43,13 +46,16 @@ class Communicator:
         """The worker's last word on itself."""
         self._record, self._folder, self._note_overdue = record, folder, note_overdue
         self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
 
     async def open(self, listen: str | None) -> None:
         for neighbour in self.core.barrier.neighbours:
             if not self.links.reachable(neighbour):
-                raise PhalanxError(f"{self.core.name} and {neighbour} are neighbours, but neither has an address")
-        if listen:
-            await self.links.listen(listen)
+                raise PhalanxError(
+                    f"{self.core.name} and {neighbour} cannot link, because no site has an address; "
+                    "give one an address, or list a machine that all can reach in [[relays]]"
+                )
+        await self.links.listen(listen)
         self._tick()
 
     def tell(self, news: Callable[[Core], object]) -> None:
@@ -65,6 +71,7 @@ class Communicator:
         self.tell(lambda core: core.offer(offer, time.monotonic()))
 
     def stop(self, goodbye: Goodbye = Goodbye.STOPPING) -> None:
+        self._stopped = True
         self.tell(lambda core: core.stop(goodbye))
 
     def fail(self, error: Exception) -> None:
@@ -77,7 +84,8 @@ class Communicator:
             await asyncio.sleep(0.005)
         if self._timer:
             self._timer.cancel()
-        await self.links.close()
+        limit = time.monotonic() + STAY_SECONDS + 2 * self.core.barrier.deadline.seconds
+        await self.links.close(stay=lambda: finished and not self._stopped and time.monotonic() < limit)
 
     def _settle(self) -> None:
         if (work := self.core.drain()) is None:

@@ -54,6 +54,12 @@ class Identity:
     name: str
     key: bytes = field(repr=False)
     certificates: dict[str, bytes] = field(repr=False)
+    relays: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The certificates of the machines that only relay. They are not members, so no node lets them in."""
+
+    def listed(self, name: str) -> bytes:
+        """The certificate of a member or of a relay."""
+        return self.certificates.get(name) or self.relays[name]
 
     def member(self, presented: bytes) -> str | None:
         """Who presented this certificate. One that a member merely signed passes TLS, and is nobody."""
@@ -63,6 +69,10 @@ class Identity:
 
 def load(run: Run, name: str, key_path: Path) -> Identity:
     certificates = {peer.name: certificate(peer) for peer in run.peers}
+    for relay in run.relays:
+        if relay.name in certificates:
+            raise PhalanxError(f"{relay.name} is listed twice; a member with an address relays without [[relays]]")
+        certificates[relay.name] = certificate(relay)
     owners: dict[object, str] = {}
     for member, listed in certificates.items():
         if (first := owners.setdefault(listed.subject, member)) != member:
@@ -78,7 +88,9 @@ def load(run: Run, name: str, key_path: Path) -> Identity:
         raise PhalanxError(f"{key_path} is not an unencrypted PEM private key") from None
     if key.public_key() != certificates[name].public_key():
         raise PhalanxError(f"the certificate of {key_path} is not the one that the run file lists for {name}")
-    return Identity(name, pem, {member: each.public_bytes(Encoding.PEM) for member, each in certificates.items()})
+    texts = {member: each.public_bytes(Encoding.PEM) for member, each in certificates.items()}
+    relays = {relay.name: texts.pop(relay.name) for relay in run.relays}
+    return Identity(name, pem, texts, relays)
 
 
 def certificate(entry: PeerEntry | RelayEntry) -> x509.Certificate:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -11,25 +11,28 @@ import grpc
 from phalanx.errors import Violation
 from phalanx.protocol import wire
 from phalanx.protocol.core import Core
+from phalanx.protocol.membership import Sign, State
 from phalanx.protocol.messages import Goodbye
 from phalanx.run.config import Run
 from phalanx.transport import channels
+from phalanx.transport.channels import Unreachable
+from phalanx.transport.circuits import REDIAL_SECONDS
+from phalanx.transport.endpoint import Endpoint
 from phalanx.transport.identity import Identity
-from phalanx.transport.link import BROKEN, Gate, Link, Stream
+from phalanx.transport.link import Gate, Link
+from phalanx.transport.relayed import RelayedLinks
+from phalanx.transport.streams import BROKEN, Context, Stream, begin
 from phalanx.v1 import peer_pb2 as pb
 
 HANDSHAKE_SECONDS = 8.0
-REDIAL_SECONDS = 0.1, 1.0
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Links:
     """Keeps one link open to each wanted member.
 
-    Of a pair, the earlier name dials, unless the later one has no address. The other side knocks,
-    so that it too learns what is wrong, and so that a node that restarts is dialled at once.
-    It calls `settle` whenever it has told `core` something.
+    Of a pair, the earlier name dials, unless only it has an address. If neither has, it dials through a relay.
+    The other side knocks, so that it too learns what is wrong, and so that a node that restarts is
+    dialled at once. It calls `settle` whenever it has told `core` something.
     """
 
     def __init__(
@@ -45,10 +48,10 @@ class Links:
         self.trouble: dict[str, str] = {}
         """Why the last attempt to reach each member failed."""
         self._identity, self._core, self._settle, self._fail, self._gate = identity, core, settle, fail, gate
-        self._use_proxy = run.network.use_proxy
-        self._addresses = {peer.name: peer.address for peer in run.peers}
+        self.endpoint = Endpoint(run, identity)
+        self.relayed = RelayedLinks(self.endpoint, identity, self._greet, self._excuse)
+        self._addresses = self.endpoint.addresses
         self._order = {name: index for index, name in enumerate(run.members)}
-        self._server: grpc.aio.Server | None = None
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._knocked: dict[str, asyncio.Event] = {}
         self._greeting: set[str] = set()
@@ -60,7 +63,8 @@ class Links:
         """The length of all messages so far, without TLS and HTTP/2 framing."""
         return self._bytes_closed + sum(link.bytes_sent for link in list(self.open.values()))
 
-    async def listen(self, address: str) -> None:
+    async def listen(self, address: str | None) -> None:
+        """`address` is None for a site that only dials, which is then reached through relays."""
         handlers = {
             "Link": grpc.stream_stream_rpc_method_handler(self._serve_link),
             "Knock": grpc.unary_unary_rpc_method_handler(
@@ -68,15 +72,15 @@ class Links:
             ),
             "Leave": grpc.unary_unary_rpc_method_handler(self._serve_leave),
         }
-        self._server = channels.listen(address, self._identity)
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(channels.SERVICE, handlers)])
-        await self._server.start()
+        peer = grpc.method_handlers_generic_handler(channels.SERVICE, handlers)
+        await self.endpoint.open(address, [peer, self.relayed.service()])
 
     def reachable(self, member: str) -> bool:
-        return bool(self._addresses[member] or self._addresses[self._identity.name])
+        return bool(self._addresses[member] or self._addresses[self._identity.name] or self.endpoint.relays)
 
     def want(self, member: str) -> None:
-        if member not in self._keepers and self._addresses[member] and not self._closing:
+        comes_by_itself = self._addresses[self._identity.name] and not self._addresses[member]
+        if member not in self._keepers and not comes_by_itself and not self._closing:
             self._knocked[member] = asyncio.Event()
             self._keepers[member] = asyncio.create_task(self._keep(member))
 
@@ -88,21 +92,26 @@ class Links:
         if link := self.open.get(member):
             link.close(reason)
 
-    async def close(self) -> None:
+    async def close(self, stay: Callable[[], bool]) -> None:
+        """End this node's own links, and go on carrying those of others for as long as `stay` says so."""
         self._closing = True
         for link in self.open.values():
             link.close("this node is stopping")
         for keeper in self._keepers.values():
             keeper.cancel()
         await asyncio.gather(*self._keepers.values(), return_exceptions=True)
-        if self._server:
-            await self._server.stop(None)
+        await self.relayed.close()
+        while self.endpoint.relay.circuits.total() and stay():
+            await asyncio.sleep(0.02)
+        await self.endpoint.close()
 
     # Dialling
 
     def _dials(self, member: str) -> bool:
         name = self._identity.name
-        return not self._addresses[name] or self._order[name] < self._order[member]
+        if bool(self._addresses[name]) != bool(self._addresses[member]):
+            return not self._addresses[name]
+        return self._order[name] < self._order[member]
 
     async def _keep(self, member: str) -> None:
         shortest, longest = REDIAL_SECONDS
@@ -118,39 +127,40 @@ class Links:
 
     async def _attempt(self, member: str) -> bool:
         """Dial or knock once. True if a link was opened, and has now ended."""
-        address = self._addresses[member]
-        assert address
         try:
-            async with channels.dial(address, member, self._identity, self._use_proxy) as channel:
-                if not self._dials(member):
-                    self._agree(member, await knock(channel, self._core.hello))
-                    return False
-                call: Any = channel.stream_stream(f"/{channels.SERVICE}/Link")()
+            if not self._dials(member):
+                async with self.endpoint.reach(member) as route:
+                    self._agree(member, await knock(route.channel, self._core.hello))
+                return False
+            async with self._dial(member) as stream:
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
-                    # If the call has failed, reading says why and writing does not.
-                    with contextlib.suppress(*BROKEN):
-                        await call.write(wire.pack(self._core.hello))
-                    theirs = await self._read_hello(member, call)
+                    await begin(stream, wire.pack(self._core.hello))
+                    theirs = await self._read_hello(member, stream)
                 if theirs and self._agree(member, theirs):
-                    await self._run(member, call, theirs)
+                    await self._run(member, stream, theirs)
                     return True
-        except grpc.aio.AioRpcError as error:
-            reason, lasting = channels.diagnose(error)
+        except Unreachable as failure:
             # Once could be a peer that died at that very moment.
-            if lasting and self.trouble.get(member) == reason:
-                self._refuse(member, reason)
-            self.trouble[member] = reason
-        except (TimeoutError, Violation, *BROKEN) as error:
-            self.trouble[member] = str(error) or "no answer"
+            if failure.lasting and self.trouble.get(member) == str(failure):
+                self._refuse(member, str(failure))
+            self.trouble[member] = str(failure)
         return False
+
+    @contextlib.asynccontextmanager
+    async def _dial(self, member: str) -> AsyncIterator[Stream]:
+        if self._addresses[member]:
+            async with self.endpoint.reach(member) as route:
+                call: Any = route.channel.stream_stream(f"/{channels.SERVICE}/Link")()
+                yield call
+        else:
+            async with self.relayed.dial(member) as stream:
+                yield stream
 
     # Being dialled
 
     async def _caller(self, context: Context) -> str:
-        [presented] = context.auth_context()["x509_pem_cert"]
-        member = self._identity.member(presented)
-        if member is None or member == self._identity.name:
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "this certificate is not listed in the run file")
+        if (member := await channels.caller(context, self._identity)) == self._identity.name:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "a member has no link to itself")
         return member
 
     async def _serve_knock(self, theirs: pb.Hello | None, context: Context) -> pb.Hello:
@@ -167,21 +177,23 @@ class Links:
         return b""
 
     async def _serve_link(self, _: object, context: Context) -> None:
-        member = await self._caller(context)
+        await self._greet(await self._caller(context), context)
+
+    async def _greet(self, member: str, stream: Stream) -> None:
         if member in self._greeting or not self._accepts(member):
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "try again later")
+            return
         self._greeting.add(member)
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                if (theirs := await self._read_hello(member, context)) is None:
+                if (theirs := await self._read_hello(member, stream)) is None:
                     return
-                await context.write(wire.pack(answer := self._answer(member, theirs)))
+                await stream.write(wire.pack(answer := self._answer(member, theirs)))
         except (TimeoutError, Violation, *BROKEN):
             return
         finally:
             self._greeting.discard(member)
         if not answer.name_taken and self._agree(member, theirs):
-            await self._run(member, context, theirs)
+            await self._run(member, stream, theirs)
 
     # Both sides
 
@@ -205,6 +217,12 @@ class Links:
         answer = self._core.answer(member, theirs)
         self._settle()
         return answer
+
+    def _excuse(self, member: str) -> None:
+        """While a link may be between two relays, its member counts as heard, and so is still waited for."""
+        membership = self._core.membership
+        if member in self.open and membership[member].state is State.ALIVE:
+            membership.observe(member, Sign.HEARD, "", self._core.clock, self._core.barrier.round)
 
     def _accepts(self, member: str) -> bool:
         return self._core.accepts(member, time.monotonic())
