@@ -5,7 +5,7 @@ services:
   node:
     build: { context: .., dockerfile: deploy/Dockerfile }
     image: phalanx
-    command: [run, /site/run.toml, --as, "${SITE:?set SITE}", --listen, "0.0.0.0:7000", --out, /state]
+    command: [run, /site/run.toml, --as, "${SITE:?set SITE}", --listen, "0.0.0.0:7000", --out, /state, --stay]
     ports: ["${PORT:-7000}:7000"]
     volumes:
       - { type: bind, source: "${SITE_DIR:?set SITE_DIR}", target: /site, read_only: true }
@@ -14,7 +14,8 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    restart: on-failure
+    shm_size: 2gb  # A DataLoader's workers pass batches through it.
+    restart: unless-stopped  # Also after a reboot. With --stay, a node that has finished idles.
     stop_grace_period: 5m
     healthcheck:
       test: [CMD, phalanx, status, /state, --json]

@@ -21,6 +21,9 @@ from phalanx.run.roster import PeerEntry
 from phalanx.transport import identity
 from phalanx_cluster import member
 
+FORKS = sys.platform == "linux"
+"""Elsewhere, system libraries start threads of their own, which a fork would leave holding locks."""
+
 
 def enrol(run: Run, addresses: dict[str, str]) -> tuple[Run, dict[str, identity.Identity]]:
     """`run` with these addresses and fresh keys, which outlive this call only in memory."""
@@ -62,7 +65,7 @@ class Processes(Protocol):
 
 
 class LocalProcesses:
-    """Forks nodes from the launcher, so that they share its torch and its data and start in milliseconds.
+    """On Linux it forks nodes from the launcher, so that they share its torch and data and start in milliseconds.
 
     That is safe because the launcher itself never starts gRPC, a thread or a parallel torch operation.
     """
@@ -83,9 +86,13 @@ class LocalProcesses:
     def start(self, name: str, over: set[int]) -> Connection:
         ours, theirs = multiprocessing.Pipe()
         self._pipes.append(ours)
-        child = multiprocessing.get_context("fork").Process(
-            target=self._child, args=(name, over, theirs, os.getpid()), name=name
-        )
+        threads = max(1, usable_cores() // len(self._identities))
+        work = (self._run, self._identities[name], self._folder / name, over, theirs, os.getpid(), threads)
+        child: BaseProcess
+        if FORKS:
+            child = multiprocessing.get_context("fork").Process(target=_child, args=(*work, self._pipes), name=name)
+        else:
+            child = multiprocessing.get_context("spawn").Process(target=_child, args=(*work, []), name=name)
         child.start()
         theirs.close()
         self._processes[name] = child
@@ -111,10 +118,22 @@ class LocalProcesses:
         for holder in self._holders.values():
             holder.close()
 
-    def _child(self, name: str, over: set[int], pipe: Connection, launcher: int) -> None:
-        member.die_with(launcher)
-        for other in self._pipes:
-            other.close()
-        os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
-        torch.set_num_threads(max(1, usable_cores() // len(self._identities)))
-        member.main(self._run, self._identities[name], self._folder / name, over, pipe)
+
+def _child(
+    run: Run,
+    own: identity.Identity,
+    folder: Path,
+    over: set[int],
+    pipe: Connection,
+    launcher: int,
+    threads: int,
+    inherited: list[Connection],
+) -> None:
+    member.die_with(launcher)
+    for other in inherited:
+        other.close()
+    os.set_inheritable(pipe.fileno(), False)
+    os.register_at_fork(after_in_child=pipe.close)  # A DataLoader's workers must not keep it open.
+    process.tune_allocator()
+    torch.set_num_threads(threads)
+    member.main(run, own, folder, over, pipe)

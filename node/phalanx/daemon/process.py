@@ -12,15 +12,18 @@ from collections.abc import Callable
 from phalanx.daemon.node import Node
 from phalanx.store.results import Result
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -2, -3, -4, -8
 
 
 def tune_allocator() -> None:
     """Keep freed memory in the process: glibc would hand back, and fault in again, every round's buffers."""
     if platform.libc_ver()[0] == "glibc":
-        settings = {M_MMAP_THRESHOLD: 1 << 30, M_TRIM_THRESHOLD: (1 << 31) - 1, M_TOP_PAD: 16 << 20, M_ARENA_MAX: 1}
-        for option, value in settings.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        mallopt = ctypes.CDLL(None).mallopt
+        if not mallopt(M_MMAP_THRESHOLD, 1 << 30):
+            # Before 2.35 the most is 32 MiB, and any other setting fixes the threshold at 128 KiB.
+            mallopt(M_MMAP_MAX, 0)
+        for option, value in {M_TRIM_THRESHOLD: (1 << 31) - 1, M_TOP_PAD: 16 << 20, M_ARENA_MAX: 1}.items():
+            mallopt(option, value)
 
 
 def _schedule_as_batch() -> None:

@@ -1,5 +1,6 @@
 {{- /* One StatefulSet per node: the pods of a shared one would all have to mount every key. */}}
 {{- range $node := .Values.nodes }}
+{{- $data := get $.Values.data $node }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -34,6 +35,9 @@ spec:
             - --out=/state
             - --listen=[::]:7000
             - --stay
+            {{- if and $data $.Values.dataFile }}
+            - {{ printf "--data=/data/%s" $.Values.dataFile | quote }}
+            {{- end }}
             {{- if $.Values.metrics }}
             - --metrics=0.0.0.0:9464
             {{- end }}
@@ -59,12 +63,20 @@ spec:
             - { name: site, mountPath: /site, readOnly: true }
             - { name: key, mountPath: /key, readOnly: true }
             - { name: tmp, mountPath: /tmp }
+            - { name: shm, mountPath: /dev/shm }
+            {{- if $data }}
+            - { name: data, mountPath: /data, readOnly: true }
+            {{- end }}
       volumes:
         - name: site
           configMap: { name: {{ $.Values.runConfigMap | default (printf "%s-run" $.Release.Name) | quote }} }
         - name: key
           secret: { secretName: {{ $.Release.Name }}-{{ $node }}-key, defaultMode: 0440 }
         - { name: tmp, emptyDir: {} }
+        - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $.Values.sharedMemory | quote }} } }
+        {{- if $data }}
+        - {{ merge (dict "name" "data") $data | toJson }}
+        {{- end }}
   volumeClaimTemplates:
     - metadata: { name: state }
       spec:
