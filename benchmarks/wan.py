@@ -20,6 +20,11 @@ QUEUE_SECONDS = 0.2
 """A throttled uplink drops what would wait longer than this."""
 
 
+def _opens_connection(packet: bytes) -> bool:
+    """Whether it is TCP with SYN and without ACK."""
+    return packet[9] == 6 and packet[4 * (packet[0] & 15) + 13] & 0x12 == 0x02
+
+
 class Wan:
     def __init__(
         self, hosts: int, delay: float, loss: float = 0.0, megabits: Sequence[float | None] = (), mtu: int = 1500
@@ -28,6 +33,8 @@ class Wan:
         self.addresses = [f"10.77.0.{index + 1}" for index in range(hosts)]
         self.cut_off: set[int] = set()
         """The hosts on the far side of a partition."""
+        self.firewalled: set[int] = set()
+        """The hosts that accept no connection."""
         self.carried = 0
         """Bytes delivered so far."""
         self._names = [f"phx{os.getpid()}h{index}" for index in range(hosts)]
@@ -73,6 +80,7 @@ class Wan:
                 target = packet[19] - 1  # The last byte of an IPv4 destination.
                 routable = packet[0] >> 4 == 4 and 0 <= target < len(self._devices)
                 apart = (source in self.cut_off) != (target in self.cut_off)
+                apart |= target in self.firewalled and _opens_connection(packet)
                 if routable and not apart and rng.random() >= self._loss and free_at[source] < now + QUEUE_SECONDS:
                     megabits = self._megabits[source]
                     free_at[source] = max(free_at[source], now) + (8e-6 * len(packet) / megabits if megabits else 0)
