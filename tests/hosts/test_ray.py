@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import re
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import PHALANX, SORTED_DIGITS, cluster, events, wait_for
+from tests.support import PHALANX, SORTED_DIGITS, TASKS, cluster, events, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
 ADDRESS = "127.0.0.2:6390"
@@ -54,6 +56,7 @@ def ray():
                 "start",
                 "--block",
                 "--num-cpus=1",
+                "--num-gpus=2",  # Ray deals out the GPUs that it is told of, whether or not they exist.
                 "--object-store-memory=100000000",
                 *words,
             ]
@@ -81,3 +84,25 @@ def test_a_ray_run_matches_the_local_one_and_survives_losing_a_machine(ray, tmp_
     assert launcher.returncode == 0
     assert sorted(node["state"] for node in summary["nodes"].values()) == ["finished"] * 2 + ["killed"] * 2
     assert len(events(summary, "agent-started")) == 2 and summary["accuracy"]["min"] > 0.85
+
+
+def test_each_node_gets_a_gpu_and_results_that_cannot_be_saved_stay_where_they_are(ray, tmp_path):
+    (tmp_path / "task.py").write_text(
+        f"import os, pathlib, runpy\n\ndef build(node):\n"
+        f"    pathlib.Path('{tmp_path}', node.name + '.gpu').write_text(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        f"    return runpy.run_path('{TASKS}')['blobs'](node)\n"
+    )
+    (tmp_path / "run.toml").write_text('rounds = 10\ntask.name = "task.py:build"\n')
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8k", "tmpfs", disk], check=True)
+    try:
+        command = [*ray[0], *PHALANX, "cluster", tmp_path / "run.toml", "--ray", ADDRESS, "--out", disk / "out"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    finally:
+        subprocess.run(["umount", disk], check=True)
+    assert sorted(path.read_text() for path in tmp_path.glob("*.gpu")) == ["0", "0", "1", "1"]
+    kept = [Path(place) for place in re.findall(r"results are still at [\d.]+:(\S+): .*No space", done.stderr)]
+    assert done.returncode == 1 and len(kept) == 4, done.stderr
+    for place in kept:
+        assert (place / "model.safetensors").exists()
+        shutil.rmtree(place.parent)

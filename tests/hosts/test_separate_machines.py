@@ -66,7 +66,7 @@ def test_five_hosts_train_through_delay_loss_a_partition_and_a_destroyed_host(tm
             nodes[2].kill()
             wait_for(lambda: status()["neighbours"]["carol"]["agent_at"])
             began = time.monotonic()
-            check = subprocess.run(**command(4, "check"), capture_output=True, text=True)
+            check = subprocess.run(**command(4, "check", "--wait", "0"), capture_output=True, text=True)
             assert "carol: FAILED: 10.77.0.3:7000: no answer" in check.stdout
             print(f"check took {time.monotonic() - began:.1f} s")
             assert [node.wait(200) for node in nodes] == [0, 0, -9, 0, 0]
@@ -86,6 +86,8 @@ def test_check_names_a_failed_lookup(tmp_path):
         path = tmp_path / "alice" / "run.toml"
         path.write_text(path.read_text().replace(wan.addresses[1], "bob.invalid"))
         began = time.monotonic()
-        check = subprocess.run(wan.on(0, *PHALANX, "check", path, "--as", "alice"), capture_output=True, text=True)
+        check = subprocess.run(
+            wan.on(0, *PHALANX, "check", path, "--as", "alice", "--wait", 0), capture_output=True, text=True
+        )
     print(f"check took {time.monotonic() - began:.1f} s")
     assert "bob: FAILED: bob.invalid:7000: the name lookup failed" in check.stdout

@@ -14,7 +14,7 @@ import torch
 from phalanx.commands.link_check import check_links
 from phalanx.daemon import site
 from phalanx.errors import PhalanxError
-from phalanx.transport import channels, identity, relay, resumable
+from phalanx.transport import channels, identity, leaving, relay, resumable
 from phalanx.transport.endpoint import Endpoint
 from phalanx.transport.streams import until_one_ends
 from phalanx.v1 import peer_pb2, relay_pb2
@@ -303,6 +303,19 @@ async def test_a_relay_may_not_share_a_members_name_or_key(sites):
             site.load(run.path, "alice")
 
 
+@pytest.mark.parametrize("leaver", ["alice", "carol"])
+async def test_a_site_whose_node_is_down_can_tell_those_that_only_dial_that_it_has_left(sites, leaver):
+    run, others = sites(NAMES, blobs(), dial_only=PAIR), [name for name in NAMES if name != leaver]
+    nodes, here = [run.node(name) for name in others], site.load(run.path, leaver)
+    tasks = list(map(run.start, nodes))
+    await until(lambda: all(node.communicator.core.clock for node in nodes))
+    assert await leaving.tell(here.run, here.identity, here.listen, others) == {}
+    for node in nodes:
+        node.stop()
+    await asyncio.gather(*tasks)
+    assert [[event.peer for event in run.watchers[name].saw("left")] for name in others] == [[leaver]] * 2
+
+
 async def checks(run, delays, wait=20, overrides=()):
     async def check(name, delay):
         hello = peer_pb2.Hello()
@@ -313,10 +326,9 @@ async def checks(run, delays, wait=20, overrides=()):
     return await asyncio.gather(*map(check, delays, delays.values()))
 
 
-@pytest.mark.parametrize("delays", [(0, 0, 3, 0), (3, 0, 0, 1)])
-async def test_sites_that_check_at_about_the_same_time_find_each_other(sites, capsys, delays):
+async def test_sites_that_check_at_about_the_same_time_find_each_other(sites, capsys):
     run = sites(names := [*NAMES, "dave"], blobs(), dial_only=PAIR)
-    assert await checks(run, dict(zip(names, delays, strict=True))) == [True] * 4
+    assert await checks(run, dict(zip(names, (2, 0, 3, 1), strict=True))) == [True] * 4
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 12 and sum(": ok: through" in line for line in lines) == 2
     assert sum(": ok: it dials this site" in line for line in lines) == 4

@@ -38,3 +38,17 @@ def test_a_key_pasted_for_a_certificate_is_refused_and_not_shown(tmp_path):
     key, _ = identity.generate("a", tmp_path / "keys")
     with pytest.raises(PhalanxError, match=r"^a's certificate in the run file is not a PEM certificate$"):
         site.load(write(tmp_path, f'"""{key.read_text()}"""'), "a")
+
+
+@pytest.mark.parametrize(
+    ("advertised", "listen"),
+    [
+        ("alice.example.org:7000", "[::]:7000"),
+        ("192.0.2.1:7000", "[::]:7000"),  # A router's.
+        ("127.0.0.1:7000", "127.0.0.1:7000"),
+        ("localhost:7000", "localhost:7000"),
+    ],
+)
+def test_a_site_listens_everywhere_unless_its_address_is_its_own(tmp_path, advertised, listen):
+    identity.generate("a", tmp_path)
+    assert site.load(write(tmp_path, f'"a.crt"\naddress = "{advertised}"'), "a").listen == listen
