@@ -49,7 +49,7 @@ def check(
     aggregation.create(here.run.aggregation.rule, 0.0)
     learner = check.learner(here.run, name, here.folder)
     hello = node.hello(here.run, here.identity, learner)
-    print(*dry_run.rehearse(here.run, learner, name), sep="\n")
+    print(*dry_run.rehearse(here.run, learner, name), *check.too_heavy(here.run), sep="\n")
     if uplink:
         print(check.time_needed(here.run, learner, uplink))
     sys.stdout.flush()

@@ -16,6 +16,7 @@ from phalanx.run.config import Run
 from phalanx.store.results import Result
 from phalanx_cluster import attacks
 from phalanx_cluster.pipe_messages import (
+    Counted,
     Elapsed,
     Failed,
     GiveUp,
@@ -73,6 +74,7 @@ class Launcher:
         self._run, self._processes, self._began = run, processes, began
         self._schedule = Schedule(run.faults)
         self._pipes: dict[str, Connection] = {}
+        self._rows: dict[str, int | None] = {}
         self._busy_at = began
         self._kill_at: float | None = None
 
@@ -111,6 +113,8 @@ class Launcher:
                 node.done, self.record.seconds_left = min(done, self._run.length), seconds_left
                 if started and self.record.startup_seconds is None:
                     self.record.startup_seconds = time.monotonic() - self._began
+            case Counted(rows):
+                self._count(name, rows[name])
             case Metrics(values):
                 self.record.add_metrics(name, values)
             case Overdue(members):
@@ -128,8 +132,16 @@ class Launcher:
             case Struck(index, round):
                 self._note_strike(name, index, round)
 
+    def _count(self, name: str, rows: int | None) -> None:
+        """Nodes wait for the whole count. One that restarts weighs what it did at first."""
+        self._rows.setdefault(name, rows)
+        if len(self._rows) == len(self._run.members):
+            self._order(Counted(self._rows))
+
     def _note_exit(self, name: str) -> None:
         self._pipes.pop(name).close()
+        if name not in self._rows:
+            self._count(name, None)
         node, status = self.record.nodes[name], self._processes.reap(name)
         if node.state == "frozen":
             node.state = "killed"

@@ -21,6 +21,7 @@ from phalanx.daemon.communicator import Communicator
 from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.node import Node
 from phalanx.errors import PhalanxError
+from phalanx.learning import batches
 from phalanx.learning.task import Task
 from phalanx.protocol.core import Core
 from phalanx.protocol.work import Event
@@ -31,7 +32,7 @@ from phalanx.training.trainer import Trainer
 from phalanx.transport.identity import Identity
 from phalanx_cluster.attacks.liar import Liar
 from phalanx_cluster.faults import Injector
-from phalanx_cluster.pipe_messages import Failed, GiveUp, Heal, Metrics, Overdue, Progress, Report
+from phalanx_cluster.pipe_messages import Counted, Failed, GiveUp, Heal, Metrics, Order, Overdue, Progress, Report
 
 PROGRESS_SECONDS = 0.2
 PR_SET_PDEATHSIG = 1
@@ -41,7 +42,7 @@ class Reporter(Hooks):
     """Tells the launcher what the node does, injects its faults, and takes the launcher's orders."""
 
     def __init__(self, run: Run, name: str, over: set[int], pipe: Connection) -> None:
-        self._pipe = pipe
+        self._name, self._pipe = name, pipe
         self._liar = Liar(run) if name not in run.honest else Hooks()
         self._lock = threading.Lock()
         self._injector = Injector(run.faults, name, over, self.report) if run.faults else None
@@ -54,6 +55,12 @@ class Reporter(Hooks):
 
     def task(self, task: Task) -> Task:
         return self._liar.task(task)
+
+    def weigh(self, run: Run, task: Task) -> Run:
+        self.report(Counted({self._name: batches.rows(task.train)}))
+        while not isinstance(order := self._order(), Counted):
+            self._heal(order)
+        return run.with_counted(order.rows)
 
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         return self._liar.outgoing(trainer, feeds, halves)
@@ -82,15 +89,20 @@ class Reporter(Hooks):
         asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress, communicator)
 
     def _obey(self, communicator: Communicator) -> None:
+        if isinstance(order := self._order(), GiveUp):
+            communicator.tell(Core.lose_patience)
+        self._heal(order)
+
+    def _heal(self, order: Order) -> None:
+        if isinstance(order, Heal) and self._injector:
+            self._injector.heal(order.fault)
+
+    def _order(self) -> Order:
         try:
-            order = self._pipe.recv()
+            order: Order = self._pipe.recv()
         except (EOFError, OSError):
             os._exit(1)  # The launcher is dead.
-        match order:
-            case Heal(fault) if self._injector:
-                self._injector.heal(fault)
-            case GiveUp():
-                communicator.tell(Core.lose_patience)
+        return order
 
 
 def die_with(launcher: int) -> None:

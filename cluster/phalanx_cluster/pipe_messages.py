@@ -18,6 +18,13 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Counted:
+    """Training rows by member: from a node its own, and from the launcher everyone's."""
+
+    rows: dict[str, int | None]
+
+
+@dataclass(frozen=True)
 class Metrics:
     values: dict[str, Any]
 
@@ -59,5 +66,5 @@ class GiveUp:
     """Nobody else is coming."""
 
 
-Report = Progress | Metrics | Overdue | Event | Struck | Elapsed | Failed | Result
-Order = Heal | GiveUp
+Report = Counted | Progress | Metrics | Overdue | Event | Struck | Elapsed | Failed | Result
+Order = Counted | Heal | GiveUp

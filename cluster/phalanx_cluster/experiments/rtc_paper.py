@@ -33,7 +33,7 @@ def _run(figure: int, attack: str, rule: str, seed: int, data: Path | None, quic
                 "mixing_rounds": 0,
                 "evaluate_every": 5 if quick else 30,
             },
-            "aggregation": {"rule": rule, "delta_max": delta},
+            "aggregation": {"rule": rule, "delta_max": delta, "weights": "equal"},
             "attack": {
                 "kind": attack,
                 "nodes": attackers * 2 // 5 if quick else attackers,

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from phalanx.learning import batches
+from phalanx.learning.learner import Learner
 from phalanx.protocol import catch_up, hosts
 from phalanx.protocol.cadence import UNTIMED_STEPS, Cadence
 from phalanx.protocol.course import Course
@@ -64,9 +66,20 @@ class Seat:
         self.trainer.mix(step, decision, halves, self.sent, self.moments)
 
 
+def _learners(run: Run) -> dict[str, Learner]:
+    start, learners = SameStart(), {}
+    for name in run.members:
+        flips = run.attack.kind == attacks.LABEL_FLIP and name not in run.honest
+        learners[name] = make_learner(run, name, attacks.simple.flipped if flips else None)
+        start.require(name, learners[name])
+    return learners
+
+
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None], link: Link | None = None) -> None:
-        self.run, self.graph, self.plan = run, topology.build(run), FaultPlan(run)
+        self.plan, learners = FaultPlan(run), _learners(run)
+        self.run = run = run.with_counted({name: batches.rows(each.task.train) for name, each in learners.items()})
+        self.graph = topology.build(run)
         self._mix_seconds = 0.0
         self.link, self.seconds = link, 0.0
         """With a link, the time that the rounds so far would have taken, with a machine like this one at each site."""
@@ -75,8 +88,8 @@ class World:
         self._liars = set(run.members) - set(run.honest) if self._attack else set()
         self._lying_since: dict[tuple[str, str], int] = {}
         """By lost peer and attacker: the round in which the attacker became the peer's host."""
-        self._start, self.moments = SameStart(), dict[str, bytes]()
-        self.seats = {name: self._seat(name) for name in run.members}
+        self.moments = dict[str, bytes]()
+        self.seats = {name: self._seat(name, learner) for name, learner in learners.items()}
         for name, seat in self.seats.items():
             if will := seat.trainer.factory.will():
                 for neighbour in self.graph.neighbours[name]:
@@ -92,12 +105,9 @@ class World:
         self._batched = cohort.suits([self.seats[name].trainer.learner for name in self.seats.keys() - self._liars])
         torch.manual_seed(run.seed)
 
-    def _seat(self, name: str) -> Seat:
+    def _seat(self, name: str, learner: Learner) -> Seat:
         # Where nobody can be lost, remembering neighbours would only cost time.
         run = self.run if self.run.faults else self.run.model_copy(update={"fill_in": FillIn(method="drop")})
-        flips = run.attack.kind == attacks.LABEL_FLIP and name not in self.honest
-        learner = make_learner(run, name, attacks.simple.flipped if flips else None)
-        self._start.require(name, learner)
         return Seat(
             Trainer(run, self.graph, name, learner, partial(self._note, name), self._synthesis, oracles.create),
             self.moments,

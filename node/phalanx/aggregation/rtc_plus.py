@@ -56,7 +56,7 @@ class RemoveThenClipPlus(Rule):
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
         books = WorkBooks(self.memory, around, self.delta_max)
-        trust = books.trust(budget)  # Step 2
+        trust = books.trust(budget, self.occasion.step_scale)  # Step 2
         centre = None
         if not self.occasion.drifted and self._at_ease(around, trust):
             shares, kept = around.weights, trust
@@ -68,15 +68,16 @@ class RemoveThenClipPlus(Rule):
         shares = shares * shrink * pull.discounts(self.memory, around, budget)
         if self.occasion.drifted and centre is not None:
             shares = _reach(around, shares, centre * shrink, budget)
-        books.enter(shares, shrink, trust)
+        books.enter(around.by_rows(shares), shrink, trust)
         return Weighing(shares, kept * shrink)
 
     def _bound(self, around: Geometry, budget: float) -> Array:
         """Step 1. The factors that cut each offset to a length that no liar can choose."""
         bound = math.inf
         if around.step is not None:
-            longest = self.memory["longest"] = max(around.step, self.memory.get("longest", 0.0))
-            stride = max(around.step, STEP_DECAY * self.memory.get("step", 0.0), LEAST_STRIDE * longest)
+            step = around.step / self.occasion.step_scale
+            longest = self.memory["longest"] = max(step, self.memory.get("longest", 0.0))
+            stride = max(step, STEP_DECAY * self.memory.get("step", 0.0), LEAST_STRIDE * longest)
             self.memory["step"] = stride
             bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / max(around.weights.tolist()))
         if self.delta_max and max(around.distances.tolist()) > (room := self._room(around)):

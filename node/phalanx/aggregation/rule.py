@@ -28,6 +28,8 @@ class Neighbour(NamedTuple):
     """How much its neighbourhood differs from this node's, from 0 to 1."""
     lag: int = 0
     """How many rounds old `half` is."""
+    heft: float = 1.0
+    """The factor, for its rows, on whatever share a rule grants it."""
 
 
 class Geometry(NamedTuple):
@@ -51,11 +53,13 @@ class Geometry(NamedTuple):
     """(k,): ⟨u_j, x − h⟩, positive for a neighbour that pulls against that step."""
     carried: Array | None = None
     """(k + 2,): if outer momentum has also moved the model, by p: ⟨u_j, p⟩, then ⟨x − h, p⟩, then ⟨p, p⟩."""
+    hefts: Array | None = None
+    """(k,): as in Neighbour, or None if all are 1."""
 
     @classmethod
     def of(cls, neighbours: Sequence[Neighbour], gram: Array) -> "Geometry":
         """`gram` is of the neighbours' offsets and then, as far as they are known, of x − h and of p."""
-        names, _, weights, virtual, outside, lags = zip(*neighbours, strict=True)
+        names, _, weights, virtual, outside, lags, hefts = zip(*neighbours, strict=True)
         count, lengths = len(names), np.sqrt(gram.diagonal())
         step, pull = (float(lengths[count]), gram[count, :count]) if len(gram) > count else (None, np.zeros(count))
         return cls(
@@ -69,7 +73,15 @@ class Geometry(NamedTuple):
             step,
             pull,
             gram[-1] if len(gram) > count + 1 else None,
+            np.array(hefts) if set(hefts) != {1.0} else None,
         )
+
+    def by_rows(self, shares: Array) -> Array:
+        """The shares that were granted as if among equals, as the sites' rows make them."""
+        if self.hefts is None:
+            return shares
+        weighted: Array = shares * self.hefts
+        return weighted / max(1.0, weighted.sum() / max(1.0, shares.sum()))
 
     def with_node(self) -> tuple[Array, Array]:
         """The Gram matrix and the weights of k + 1 points: the neighbours, then the node itself at zero."""
@@ -80,7 +92,7 @@ class Weighing(NamedTuple):
     """A rule's answer, as two arrays of shape (k,)."""
 
     shares: Array
-    """The new model is h + Σ share_j · u_j."""
+    """Among equal sites, the new model is h + Σ share_j · u_j."""
     kept: Array
     """How much of each neighbour's say survived: 1 is untouched, 0 is removed, and between is clipped."""
 
@@ -104,6 +116,8 @@ class Occasion(NamedTuple):
     """Whether all sites hear each other, and have each taken several steps since they last did."""
     settling: bool = False
     """Whether all sites hear each other, and have already mixed with no step, so that honest ones nearly agree."""
+    step_scale: float = 1.0
+    """How long the node's step is beside that of a large site, because it has few rows."""
 
 
 class Rule:
@@ -125,7 +139,7 @@ class Rule:
     def apply(self, around: Geometry, models: Models, out: Tensor) -> Array:
         """Write the new model to `out`, and return `Weighing.kept`."""
         shares, kept = self.weigh(around)
-        models.offsets.combine(shares, out)
+        models.offsets.combine(around.by_rows(shares), out)
         return kept
 
     def liars(self, around: Geometry) -> int:

@@ -47,11 +47,11 @@ class WorkBooks:
         self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
         self._weights = np.array([*(weights := around.weights.tolist()), max(weights)])
 
-    def trust(self, budget: float) -> Array:
+    def trust(self, budget: float, step_scale: float) -> Array:
         """(k,): the lesser of the trust that each neighbour's work earns beside the node's, and beside the median."""
         around, memory = self._around, self._memory
         scale = max(
-            memory.get("progress", TINY),  # How far the node's own loss has fallen, at best.
+            memory.get("progress", TINY) / step_scale,  # How far the node's own loss has fallen, at best.
             PATH_SHARE * memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
         )
         if max(accounts := self._excess.tolist()) - min(accounts) <= TOLERANCE * scale:

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from phalanx.commands.dry_run import rehearse, stage
+from phalanx.learning import batches
 from phalanx.learning.learner import Learner
 from phalanx.protocol import forecast
 from phalanx.run import topology
@@ -25,11 +26,22 @@ def learner(run: Run, name: str, folder: Path | None = None) -> Learner:
 
 def tasks_agree(run: Run) -> Iterator[str]:
     """Rehearsals for every node of a run on this machine."""
-    start = SameStart()
+    start, counts = SameStart(), {}
     for name in run.honest:
         each = learner(run, name)
         start.require(name, each)
+        counts[name] = batches.rows(each.task.train)
         yield from rehearse(run, each, name)
+    yield from too_heavy(run.with_counted(counts))
+
+
+def too_heavy(run: Run) -> Iterator[str]:
+    weights = topology.build(run).weights
+    for name, share in weights.too_heavy().items() if weights else ():
+        yield (
+            f"{name} holds {share:.0%} of the rows, which is too much to be defended against: if it lies, the model "
+            'can be ruined. aggregation.weights = "equal" would defend against it, at a cost in accuracy.'
+        )
 
 
 def time_needed(run: Run, learner: Learner, link: forecast.Link) -> str:

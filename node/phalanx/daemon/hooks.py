@@ -8,6 +8,7 @@ from torch import Tensor
 from phalanx.daemon.communicator import Communicator
 from phalanx.learning.task import Task
 from phalanx.protocol.work import Event
+from phalanx.run.config import Run
 from phalanx.run.fields import Phase
 from phalanx.training.feeds import Address, Feeds
 from phalanx.training.trainer import Trainer
@@ -22,6 +23,10 @@ class Hooks:
     def task(self, task: Task) -> Task:
         """The task that the node will train on."""
         return task
+
+    def weigh(self, run: Run, task: Task) -> Run:
+        """The run with its members' rows, for a launcher that counts them."""
+        return run
 
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         """What the node will send, and to whom."""

@@ -100,10 +100,11 @@ class Node:
             self._held = held.pop_all()
 
     def _load(self, identity: Identity, folder: Path | None, own_loop: Learner | None) -> None:
-        run, graph = self.config, topology.build(self.config)
+        run = self.config
         self.logbook = logbook = Logbook(run, self.name, folder, self._hooks, own_loop is not None)
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
-        greeting = hello(run, identity, learner)
+        self.config = run = self._hooks.weigh(run, learner.task)
+        graph, greeting = topology.build(run), hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
         self.feeds = Feeds(learner.model, Layout.of(learner.flat), learner.moment.size)
         self._folder = Folder(folder, self.trainer, logbook.record) if folder else None

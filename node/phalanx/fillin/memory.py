@@ -1,6 +1,6 @@
 """What a node remembers of its neighbours' gradients, as running means over a few windows of rounds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -31,9 +31,12 @@ class Memory:
 
     What does not fit is first the later windows, then the neighbours at the end of `peers`.
     With `latest`, the one window is instead the last round in which each neighbour was heard.
+    `scales` gives each neighbour's `Learner.step_scale`.
     """
 
-    def __init__(self, learner: Learner, peers: Sequence[str], budget: float, latest: bool) -> None:
+    def __init__(
+        self, learner: Learner, peers: Sequence[str], budget: float, latest: bool, scales: Callable[[str], float]
+    ) -> None:
         vectors = int(budget // (4 * len(learner.x)))
         self.peers = set(peers[: max(0, vectors // 2 if latest else vectors - 1)])
         # More than one window also needs each neighbour's momentum while recording.
@@ -41,7 +44,7 @@ class Memory:
         self.windows: list[Window] = []
         self.seen = self._steps = 0
         self.length = sum(window < room for window in WINDOW_OF_ROUND) if self.peers else 0
-        self._learner, self._latest = learner, latest
+        self._learner, self._latest, self._scales = learner, latest, scales
         self._momenta: dict[str, tuple[int, Tensor]] = {}
 
     @property
@@ -58,8 +61,9 @@ class Memory:
 
     @property
     def _rate(self) -> float:
-        """How far a round moves the model for each unit of gradient."""
-        return self._learner.lr * self._learner.steps * self._learner.stretch
+        """How far a round moves a large site's model for each unit of gradient."""
+        learner = self._learner
+        return learner.lr / learner.rate_scale * learner.steps * learner.stretch
 
     def record(self, round: int, halves: Mapping[str, Tensor], unsent: Tensor | None = None) -> None:
         """Call it after the node's own step and before its mix, with half-steps of that very round.
@@ -74,7 +78,7 @@ class Memory:
         if self._latest:
             self.windows = [window for window in self.windows if not window.gradients.keys() & halves.keys()]
             for name, half in halves.items():
-                step = (start - half) / self._rate
+                step = (start - half) / (self._rate * self._scales(name))
                 self.windows.append(Window(round, start.clone(), 1, {name: step}, {name: 1}))
             return
         if self.seen and learner.steps > self._steps:
@@ -83,7 +87,7 @@ class Memory:
             return
         self._steps = learner.steps
         if WINDOW_OF_ROUND[self.seen] == len(self.windows):
-            own = None if self._undoable else float(learner.x.dist(learner.h)) / self._rate
+            own = None if self._undoable else float(learner.x.dist(learner.h)) / (self._rate * learner.step_scale)
             self.windows.append(Window(round, torch.zeros_like(learner.x), own_length=own))
         window, self.seen = self.windows[-1], self.seen + 1
         window.rounds += 1
@@ -107,7 +111,7 @@ class Memory:
     def _gradient(self, name: str, round: int, start: Tensor, half: Tensor) -> Tensor:
         """Undo the neighbour's step, taking this node's model for the one that it started from."""
         learner, beta = self._learner, self._learner.training.momentum
-        gradient = (start - half).div_(self._rate)
+        gradient = (start - half).div_(self._rate * self._scales(name))
         if self._undoable:
             when, previous = self._momenta.pop(name, (None, None))
             if self.seen < self.length:

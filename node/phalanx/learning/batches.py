@@ -101,6 +101,15 @@ def endless(data: Data, size: int, seed: Sequence[int], position: int = 0) -> It
         skipped = 0
 
 
+def rows(data: Data) -> int | None:
+    """How many rows one pass over `data` has, if it says."""
+    source: object = data
+    if isinstance(data, DataLoader):
+        plain = isinstance(data.dataset, IterableDataset)
+        source = data.dataset if plain else getattr(data.batch_sampler, "sampler", data.dataset)
+    return len(source) if isinstance(source, Sized) else None
+
+
 def once(data: Data, size: int) -> Iterator[Batch]:
     """One pass over `data`, in its own order."""
     batches: Iterable[Any]

@@ -56,6 +56,8 @@ class Learner(ABC):
         self.usual_steps = training.local_steps or self.default_steps
         self.steps, self.stretch = self.usual_steps, 1.0
         """This round's local steps, and the factor on the change that they make."""
+        self.step_scale = 1.0
+        """A factor on the learning rate, for a site that mixes with more weight than its rows earn."""
         self._moment, self._each_step = 0, False
         """What the schedule is asked about first in this round, and whether it is asked again for each step."""
         self.lr = training.lr
@@ -126,12 +128,17 @@ class Learner(ABC):
         """Make the change h − x what it would be with the shared second moment, and with every step taken."""
         if self.moment.factors is not None:
             torch.lerp(self.x, self.h, self.moment.factors, out=self.h)
-        if self.stretch != 1:
+        if (scale := self.stretch * self.step_scale / self.rate_scale) != 1:
             for vector in (self.h,) if self.before is self.x else (self.h, self.before):
-                torch.lerp(self.x, vector, self.stretch, out=vector)
+                torch.lerp(self.x, vector, scale, out=vector)
+
+    @property
+    def rate_scale(self) -> float:
+        """`step_scale`, unless the rate is the user's loop's or also moves local parts. Then the change is scaled."""
+        return 1.0 if self.own_loop or self.task.local else self.step_scale
 
     def _schedule(self, moment: int) -> None:
-        self.lr = self.training.lr * (self.task.schedule(moment) if self.task.schedule else 1.0)
+        self.lr = self.training.lr * self.rate_scale * (self.task.schedule(moment) if self.task.schedule else 1.0)
 
     def rest(self) -> None:
         """Take no step."""

@@ -21,7 +21,7 @@ def hello(run: Run, graph: Topology, name: str, certificates: Mapping[str, bytes
         seed=run.seed,
         revision=run.revision,
         refuses_fill_in=name in run.refusers,
-        membership=hashlib.sha256(repr(members).encode()).hexdigest(),
+        membership=hashlib.sha256(repr((members, sorted((graph.rows or {}).items()))).encode()).hexdigest(),
     )
     whole.MergeFrom(own)
     return whole
@@ -45,7 +45,7 @@ def mismatch(ours: pb.Hello, theirs: pb.Hello) -> str | None:
     if abs(theirs.revision - ours.revision) > 1:
         return f"its revision is {theirs.revision}, and ours is {ours.revision}; they may differ by one"
     if theirs.revision == ours.revision and theirs.membership != ours.membership:
-        return "its run file has other peers, certificates or edges under the same revision"
+        return "its run file has other peers, certificates, rows or edges under the same revision"
     return None
 
 

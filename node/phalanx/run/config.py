@@ -1,7 +1,9 @@
 """The run file's schema. `phalanx.run.runfile` reads a file into it, and docs/reference.md is made from it."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import median_low
 from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -93,6 +95,8 @@ class Aggregation(Section):
     """Allow for one more liar whenever the training loss stalls early or rises, up to half the edges."""
     pre: Literal["nnm", "bucketing"] | None = None
     """A step that averages models in groups before the rule."""
+    weights: Literal["rows", "equal"] = "rows"
+    """How sites count. On separate machines `rows` are those that [[peers]] states, and without them all are equal."""
 
 
 class FillIn(Section):
@@ -213,6 +217,7 @@ class Run(Section):
     relays: list[RelayEntry] = Field(default=[], max_length=MAX_NODES)
 
     _on_site: bool = False
+    _counted: dict[str, int] | None = None
 
     @property
     def on_site(self) -> bool:
@@ -229,16 +234,28 @@ class Run(Section):
         return "step" if self.steps else "round"
 
     @property
+    def rows(self) -> dict[str, int] | None:
+        """What each member weighs, or None if all weigh the same."""
+        rows = {peer.name: peer.rows for peer in self.peers if peer.rows} or self._counted
+        return rows if rows and self.aggregation.weights == "rows" and len(set(rows.values())) > 1 else None
+
+    def with_counted(self, counts: Mapping[str, int | None]) -> Self:
+        """The run with the rows that a launcher found at its honest members. An attacker weighs as their median."""
+        known = {name: count for name in self.honest if (count := counts.get(name))}
+        run = self.model_copy()
+        if len(known) == len(self.honest):
+            run._counted = dict.fromkeys(self.members, median_low(known.values())) | known
+        return run
+
+    @property
     def refusers(self) -> set[str]:
         """The members that want no agent."""
         return {peer.name for peer in self.peers if not peer.fill_in}
 
     def with_peers(self, peers: list[PeerEntry]) -> Self:
-        """The run as a launcher places it. A member that refuses fill-in still does."""
-        refusers = self.refusers
-        return self.model_copy(
-            update={"peers": [peer.model_copy(update={"fill_in": peer.name not in refusers}) for peer in peers]}
-        )
+        """The run as a launcher places it. Members keep their rows, and their refusal of fill-in."""
+        terms = {peer.name: {"fill_in": peer.fill_in, "rows": peer.rows} for peer in self.peers}
+        return self.model_copy(update={"peers": [peer.model_copy(update=terms.get(peer.name)) for peer in peers]})
 
     def at_site(self, data: Path | None) -> Self:
         run = self.model_copy(update={"task": self.task.model_copy(update={"data": data})} if data else {})
@@ -271,6 +288,8 @@ class Run(Section):
             raise ValueError(f"two [[peers]] are named {twice[0]!r}")
         if self.peers and self.network.nodes not in (None, len(members)):
             raise ValueError(f"network.nodes is {self.network.nodes}, but {len(members)} [[peers]] are listed")
+        if 0 < len(unweighed := [peer.name for peer in self.peers if not peer.rows]) < len(self.peers):
+            raise ValueError(f"give `rows` for all [[peers]] or for none; {unweighed[0]} has none")
         if self.privacy and (
             self.training.algorithm != "dsgd" or self.fill_in.method == "will" or self.aggregation.raise_delta
         ):

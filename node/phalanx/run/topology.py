@@ -12,6 +12,7 @@ import numpy as np
 
 from phalanx.errors import PhalanxError, unknown
 from phalanx.run.config import Network, Run, name_order
+from phalanx.run.weights import Weights
 
 DRAWS = 200
 SLACK = 1e-6
@@ -29,16 +30,25 @@ class Topology:
 
     neighbours: dict[str, list[str]]
     delta_max: float | None = None
+    rows: dict[str, int] | None = None
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """None where all sites count alike."""
+        return Weights(self.rows, self.neighbours, self.complete) if self.rows else None
 
     @cached_property
     def weight(self) -> float:
-        """The weight of every edge, by equation 15 of Yang and Ghaderi. A node keeps the rest for itself."""
+        """The weight of an edge between equal sites, by equation 15 of Yang and Ghaderi. A node keeps the rest."""
         return 1 / (1 + max(map(len, self.neighbours.values())))
 
     @cached_property
     def diameter(self) -> int:
         """The most hops between any two members."""
         return int(nx.diameter(nx.from_dict_of_lists(self.neighbours)))
+
+    def step_scale(self, node: str) -> float:
+        return self.weights.step_scale(node) if self.weights else 1.0
 
     def liars(self, node: str) -> int:
         """How many of `node`'s neighbours may be lying."""
@@ -58,9 +68,12 @@ class Topology:
         """The factors by which one round of plain gossip multiplies each kind of disagreement, in rising order."""
         if self.complete:
             return [0.0]
-        adjacency = nx.to_numpy_array(nx.from_dict_of_lists(self.neighbours))
-        mixing = np.eye(len(adjacency)) - self.weight * (np.diag(adjacency.sum(axis=1)) - adjacency)
-        return [float(each) for each in np.linalg.eigvalsh(mixing - 1 / len(adjacency))]
+        adjacency = nx.to_numpy_array(nx.from_dict_of_lists(self.neighbours), list(self.neighbours))
+        if weights := self.weights:
+            adjacency *= [[weights.heft(node, other) for other in self.neighbours] for node in self.neighbours]
+        # Gossip is reversible, so this symmetric matrix has its eigenvalues. The last is that of agreement itself.
+        laplacian = np.diag(adjacency.sum(axis=1)) - np.sqrt(adjacency * adjacency.T)
+        return [float(each) for each in np.linalg.eigvalsh(np.eye(len(adjacency)) - self.weight * laplacian)[:-1]]
 
     def mixing_rounds(self) -> int:
         """How many rounds of plain gossip would shrink any disagreement a hundredfold, kept within 10 and 100.
@@ -129,7 +142,7 @@ def build(run: Run) -> Topology:
         members[index]: sorted((members[other] for other in graph[index] if other != index), key=name_order)
         for index in range(len(members))
     }
-    return Topology(neighbours, run.aggregation.delta_max)
+    return Topology(neighbours, run.aggregation.delta_max, run.rows)
 
 
 def mixing_rounds(run: Run, graph: Topology) -> int:

@@ -52,7 +52,9 @@ class AgentFactory:
         )
         latest = self.method in FROM_LAST_MESSAGE
         needed = latest or self.method == "prototype"
-        self.memory = Memory(node.learner, peers if needed else [], run.fill_in.memory_mb * 1e6, latest)
+        self.memory = Memory(
+            node.learner, peers if needed else [], run.fill_in.memory_mb * 1e6, latest, graph.step_scale
+        )
         self._wills: dict[str, bytes] = {}
         self._refusers, self._excluded = refusers, set[str]()
         self._changed = False

@@ -1,7 +1,7 @@
 """A large matrix's change as the product of two thin ones, at a quarter of a bit a value or less.
 
 A wide layer's gradients mostly lie along a few directions, which power iteration finds, as in PowerSGD. Both factors
-are whole numbers of at most 240, and the scale is a power of two. So their product is exact in any order, on any device.
+are whole numbers of at most 240, and the scale is a power of two. So their product is exact in any order.
 """
 
 import math

@@ -24,7 +24,7 @@ LANDING = 1.5
 STEPS_PER_MOVE = 4
 """And at most one for so many local steps, since a few steps have momentum enough of their own."""
 CONFIDENCE = 2.0
-"""β is at most this times the cosine between a move and the push before it. Rounds that overshoot therefore get none."""
+"""β is at most this times the cosine between a move and the push before it. Rounds that overshoot get none."""
 FIRST = 0.5
 """The limit on β while there is only one move to go by."""
 REACH = 0.1

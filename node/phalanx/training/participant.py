@@ -51,6 +51,7 @@ class Participant:
         self.outer = outer.OuterMomentum(adapts, heavy=adapts and graph.complete)
         self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
+        learner.step_scale = graph.step_scale(name)
         self._position = 0
         """The last step that the schedule has been asked about."""
         self._outside = {other: graph.outside(name, other) for other in self.neighbours}
@@ -99,13 +100,15 @@ class Participant:
             names = [name for name in names if round - lags.get(name, 0) >= step.horizon]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
+        weights, weight, outside = self._graph.weights, self._weight, self._outside
+        hefts = weights.hefts(self.name, names, {*virtual, *self.distrusted}) if weights else dict.fromkeys(names, 1.0)
         neighbours = [
-            Neighbour(name, row, self._weight, name in virtual, self._outside[name], max(0, lags.get(name, 0)))
+            Neighbour(name, row, weight, name in virtual, outside[name], max(0, lags.get(name, 0)), hefts[name])
             for name, row in zip(names, rows, strict=True)
         ]
         verdicts = self._mix_parameters(step, decision.next, neighbours, sent)
         if size:
-            self._mix_buffers(halves, verdicts, resting)
+            self._mix_buffers(halves, verdicts, hefts, resting)
         if not resting:
             self._keep_score(round, verdicts, virtual)
             heard = (name for name, kept in verdicts.items() if kept and name not in self.distrusted)
@@ -154,7 +157,8 @@ class Participant:
                 self.unsent = unsent.mul_(QUANTISERS[codec].keeps)
         complete, several = self._graph.complete, step.trains and learner.steps * learner.stretch > 1
         drifted = complete and several and learner.outer_momentum
-        self.rule.occasion = Occasion(self.outer.carried, drifted, complete and step.round > step.horizon)
+        settling = complete and step.round > step.horizon
+        self.rule.occasion = Occasion(self.outer.carried, drifted, settling, learner.step_scale)
         # Whatever the algorithm, mixing-only rounds are plain applications of the rule.
         verdicts = learner.mix(self.rule, neighbours) if step.trains else Learner.mix(learner, self.rule, neighbours)
         if closing and complete and len(neighbours) < len(self.neighbours):
@@ -180,9 +184,11 @@ class Participant:
         beta = outer.most_momentum(then, left) if fixed is None else fixed
         return beta * min(1.0, then / now) or None  # A long round's velocity would swamp a short one.
 
-    def _mix_buffers(self, halves: Mapping[str, Tensor], verdicts: Verdicts, resting: bool) -> None:
+    def _mix_buffers(
+        self, halves: Mapping[str, Tensor], verdicts: Verdicts, hefts: Mapping[str, float], resting: bool
+    ) -> None:
         learner, heard = self.learner, {name: kept for name, kept in verdicts.items() if kept}
-        shares = [self._weight * kept for kept in heard.values()]
+        shares = [self._weight * hefts[name] * kept for name, kept in heard.items()]
         liars = self.liars
         for name, span in learner.flat.buffers.items():
             own = learner.half[span]

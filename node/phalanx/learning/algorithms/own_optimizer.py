@@ -45,7 +45,7 @@ class OwnOptimizer(InPlace):
         for _ in self.local_steps():
             self._admit_unfrozen()
             groups, factor = self.optimizer.param_groups, self.lr / self.training.lr
-            scaled = [(group, group["lr"]) for group in groups if self.task.schedule and group.get("lr") is not None]
+            scaled = [(group, group["lr"]) for group in groups if factor != 1 and group.get("lr") is not None]
             for group, rate in scaled:
                 group["lr"] = rate * factor
             self._step(self.next_batch())
