@@ -33,5 +33,5 @@ def verify(source: Path, run: Run) -> Iterator[str]:
 
 
 def _keys(run: Run) -> Keyring | None:
-    listed = {peer.name: identity._read_certificate(peer.name, peer.certificate) for peer in run.peers}
+    listed = {peer.name: identity.certificate(peer) for peer in run.peers}
     return Keyring({name: each.public_bytes(Encoding.PEM) for name, each in listed.items()}) if listed else None

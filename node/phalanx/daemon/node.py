@@ -51,6 +51,7 @@ from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
 from phalanx.store.signing import Keyring
 from phalanx.training import same_start
+from phalanx.training.codec import Layout
 from phalanx.training.feeds import Feeds
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx.transport.identity import Identity
@@ -105,12 +106,13 @@ class Node:
             self._held = held.pop_all()
 
     def _load(self, identity: Identity, folder: Path | None, own_loop: Learner | None) -> None:
-        run, graph = self.config, topology.build(self.config)
+        run = self.config
         self.logbook = logbook = Logbook(run, self.name, folder, self._hooks, own_loop is not None)
         learner = own_loop or make_learner(run, self.name, self._hooks.task, reseeds(folder))
-        greeting = hello(run, identity, learner)
+        self.config = run = self._hooks.weigh(run, learner.task)
+        graph, greeting = topology.build(run), hello(run, identity, learner)
         self.trainer = Trainer(run, graph, self.name, learner, logbook.record, ThreadPoolExecutor(1, "synthesis"))
-        self.feeds = Feeds(self.trainer.initial, learner.flat.size, learner.moment.size, learner.model.device)
+        self.feeds = Feeds(self.trainer.initial, Layout.of(learner.flat), learner.moment.size, learner.model.device)
         self._folder = Folder(folder, self.trainer, logbook.record) if folder else None
         saved = self._folder.resume() if self._folder else None
         if not own_loop:

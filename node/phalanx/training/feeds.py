@@ -9,7 +9,7 @@ from torch import Tensor
 from phalanx.protocol import wire
 from phalanx.protocol.messages import WHOLE, ChunkSizes, Frame
 from phalanx.protocol.work import Encode, Fork, Parcel, Step
-from phalanx.training.codec import CODECS, Encoder, Layout, Replica
+from phalanx.training.codec import Encoder, Layout, Replica
 
 Address = tuple[str, str | None]
 """A sender, and the one member that it addresses if it is not for all."""
@@ -24,10 +24,10 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, initial: Tensor, trainable: int, moments: int = 0, device: torch.device | None = None) -> None:
+    def __init__(self, initial: Tensor, layout: Layout, moments: int = 0, device: torch.device | None = None) -> None:
         """`initial` is the model before any step, and must not change. `moments` are the bytes of a second moment."""
-        self._layout, self._device, self._initial = Layout(len(initial), trainable), device, initial
-        self.sizes = ChunkSizes({codec: self._layout.chunk_sizes(codec) for codec in CODECS}, moments)
+        self._layout, self._device, self._initial = layout, device, initial
+        self.sizes = ChunkSizes({codec: layout.chunk_sizes(codec) for codec in layout.codecs}, moments)
         self.replicas: dict[str, Replica] = {}
         self.moments: dict[str, bytes] = {}
         """The last second moment that each sender has sent."""

@@ -152,8 +152,9 @@ class Trainer:
 
     def _take_common(self, replicas: Mapping[str, Tensor]) -> None:
         """Sites that have mixed the same replicas differ only by rounding. With the same bits, none needs another's."""
-        rows = dict.fromkeys(replicas, 1) | {peer.name: peer.rows for peer in self.run.peers if peer.rows}
-        common, flat = agreement.common(replicas, rows), self.learner.flat
+        weights, first = self.graph.weights, min(replicas)
+        hefts = {name: weights.heft(first, name) if weights else 1.0 for name in replicas}
+        common, flat = agreement.common(replicas, hefts), self.learner.flat
         for index in flat.dormant:
             flat.split(common)[index].copy_(flat.views[index])
         if self.vicinity(COMMON_ROOM).holds(common):
