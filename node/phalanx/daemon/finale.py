@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from phalanx.daemon.hooks import Hooks
 from phalanx.daemon.logbook import Logbook
 from phalanx.errors import PhalanxError
 from phalanx.protocol.core import Core
-from phalanx.protocol.statements import Scores, Seal
+from phalanx.protocol.statements import Scores, Seal, Signed
 from phalanx.protocol.work import ENDLESS, Ending, Inspect, Lend, Over, Sealed, Settle, Turn
 from phalanx.store import model_file, receipt, results, scores, verdict
 from phalanx.store.candidates import Candidates, Frozen
 from phalanx.store.folder import Folder
+from phalanx.store.ledger import Ledger
 from phalanx.store.receipt import Receipt
 from phalanx.store.results import Result
 from phalanx.store.signing import Keyring
@@ -34,6 +36,7 @@ class Finale:
         logbook: Logbook,
         keys: Keyring,
         folder: Folder | None,
+        ledger: Ledger | None,
         hooks: Hooks,
         tell: Callable[[Callable[[Core], object]], None],
     ) -> None:
@@ -44,7 +47,7 @@ class Finale:
         self.heard: dict[str, Scores] = {}
         self._trainer, self._logbook, self._keys, self._folder = trainer, logbook, keys, folder
         self._hooks, self._tell, self._run, self._name = hooks, tell, trainer.run, trainer.node.name
-        self._frozen = Frozen(trainer)
+        self._ledger, self._frozen = ledger, Frozen(trainer)
         self._candidates: Candidates | None = None
         self.failure = "It did not train to the end, and no member that has the final model could be reached."
         """Why there is no receipt."""
@@ -57,7 +60,7 @@ class Finale:
         dense = (each for each in tensors if not is_lazy(each) and not each.is_sparse)
         return 2 * sum(each.numel() * each.element_size() for each in dense) + SPARE_BYTES
 
-    def close(self, trained: bool, epsilon: float | None, next_order: Callable[[], Turn]) -> bool:
+    def close(self, trained: bool, next_order: Callable[[], Turn]) -> bool:
         """Take part in the closing. False if the node was stopped before it knew who shares its model."""
         self._hooks.phase(ENDLESS, "vote")
         if trained and self._trainer.guard.holds_sound_model():
@@ -71,7 +74,7 @@ class Finale:
                 case Inspect():
                     self._inspect(order)
                 case Settle():
-                    self._sign(order, epsilon)
+                    self._sign(order)
                 case Sealed():
                     self._keep(order)
                     self._share_scores()
@@ -88,11 +91,52 @@ class Finale:
         data = self._candidates.lend(order.want) if self._candidates else b""
         self._tell(lambda core: core.closing.handover.lend(order.member, order.want.model, data))
 
-    def take_copy(self, model: Path) -> None:
-        """End with the model of another site's folder. Raises PhalanxError unless its receipt vouches for it."""
+    def save(self, state: results.State, bytes_sent: int) -> Result:
+        """The results come before the last checkpoint, which a full disk can do without."""
+        logbook, folder = self._logbook, self._folder
+        epsilon = self._epsilon() if logbook.started or state != "stopped" else None
+        result = logbook.result(self._trainer, state, epsilon, bytes_sent)
+        if state != "stopped":
+            result = self._judge(result)
+        if folder and result.verdict:
+            if result.verdict == "failed":
+                results.write_failure(folder.path, self._trainer.learner)
+            results.write(folder.path, result)
+        if folder and (logbook.started or result.model):
+            saved = folder.close(logbook.trained, logbook.position)
+            if not saved and not result.verdict:
+                raise PhalanxError(f"cannot write a checkpoint in {folder.path}; it will resume from an earlier one")
+        return result
+
+    def earlier_result(self, copy: Path | None) -> Result | None:
+        """The result of a run that needs no training here, because this site or the one in `copy` has finished it."""
+        if not self._folder:
+            return None
+        if result := results.finished(self._folder.path, self._run):
+            return result
+        if copy:
+            self._take(copy)
+        else:
+            with suppress(PhalanxError, OSError):  # The node may have died between its receipt and its result.
+                self._take(self._folder.path / results.MODEL)
+        return self.save("finished", 0) if self.receipt else None
+
+    def stored(self) -> tuple[tuple[str, bytes] | None, list[Signed]]:
+        """The hash and bytes of the folder's model, and its seals. An earlier release's model has none to hand out."""
+        assert self._folder
+        with suppress(PhalanxError):
+            signed = receipt.check(model := self._folder.path / results.MODEL, self._run, self._keys)
+            return (signed.model, model.read_bytes()), signed.signed
+        return None, []
+
+    def _take(self, model: Path) -> None:
+        """Raises PhalanxError unless the model's receipt vouches for it."""
         self._keep(Sealed(model.read_bytes(), receipt.check(model, self._run, self._keys).signed))
 
-    def judge(self, result: Result) -> Result:
+    def _epsilon(self) -> float | None:
+        return self._ledger.close() if self._ledger else None
+
+    def _judge(self, result: Result) -> Result:
         """`result`, with the verdict and the scores of all sites."""
         if not self.receipt:
             return results.conclude(result, verdict.Judgement("failed", [self.failure]), {}, self._name)
@@ -109,13 +153,13 @@ class Finale:
             accepted = hashlib.sha256(order.data).hexdigest() == order.model
         self._tell(lambda core: core.closing.inspected(accepted))
 
-    def _sign(self, order: Settle, epsilon: float | None) -> None:
+    def _sign(self, order: Settle) -> None:
         assert self._candidates
         logbook, privacy = self._logbook, self._run.privacy
         logbook.note_agreed()
         self._hooks.phase(ENDLESS, "sign")
         self.file = file = self._candidates.settle(order.model, order.extras)
-        rounds, steps = logbook.extent
+        (rounds, steps), epsilon = logbook.extent, self._epsilon()
         seal = Seal(
             model=hashlib.sha256(file).hexdigest(),
             run_file=self._run.digest,

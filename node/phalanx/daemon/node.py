@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ from phalanx.protocol.work import (
 )
 from phalanx.run import topology
 from phalanx.run.config import Run
-from phalanx.store import lock, receipt, results, verdict
+from phalanx.store import lock, scores, verdict
 from phalanx.store.folder import Folder, reseeds
 from phalanx.store.ledger import Ledger
 from phalanx.store.results import Result
@@ -125,7 +125,7 @@ class Node:
         if saved:
             logbook.resume(saved.round, saved.values.get("steps", learner.position))
         self._keys = Keyring({name: identity.certificates[name] for name in run.members}, identity.key)
-        self._finale = Finale(self.trainer, logbook, self._keys, self._folder, self._hooks, self._tell)
+        self._finale = Finale(self.trainer, logbook, self._keys, self._folder, self._ledger, self._hooks, self._tell)
         setup = Setup(
             self.name,
             greeting,
@@ -160,7 +160,7 @@ class Node:
     def run(self, listen: str | None) -> Result:
         """Train until the last round, or until `stop`. `listen` is None for a dial-only node."""
         try:
-            if not (result := self._earlier_result()):
+            if not (result := self._finale.earlier_result(self._copy)):
                 self.open(listen)
             while self.step:
                 self.exchange()
@@ -341,12 +341,11 @@ class Node:
         state = self.ending.state if self.ending and self.ending.state != "refused" else "stopped"
         # Being left alone in the mixing-only rounds costs no step.
         trained = state == "finished" or (state == "stranded" and logbook.done >= (logbook.length or math.inf))
-        epsilon = self._ledger.close() if self._ledger and (logbook.started or state != "stopped") else None
         if state == "diverged":
             finale.failure = verdict.ALL_DIVERGED
         elif state != "stopped":
             self.feeds.replicas.clear()  # Makes room for the copies that are about to be made.
-            if not finale.close(trained, epsilon, self._await_order):
+            if not finale.close(trained, self._await_order):
                 state = "stopped"
             elif trained or finale.receipt:
                 state = "finished"
@@ -355,25 +354,9 @@ class Node:
             while not self.communicator.orders.empty():
                 if isinstance(order := self.communicator.orders.get(), Exclude):
                     self._do(order)  # A member that left at the last moment is erased all the same.
-        result = self._announce(self._save(state, epsilon))
+        result = self._announce(finale.save(state, self.communicator.links.bytes_sent))
         while stays and not finale.stopped:
             finale.stopped = isinstance(self._await_order(), Ending)
-        return result
-
-    def _save(self, state: results.State, epsilon: float | None) -> Result:
-        """The results come before the last checkpoint, which a full disk can do without."""
-        logbook, folder = self.logbook, self._folder
-        result = logbook.result(self.trainer, state, epsilon, self.communicator.links.bytes_sent)
-        if state != "stopped":
-            result = self._finale.judge(result)
-        if folder and result.verdict:
-            if result.verdict == "failed":
-                results.write_failure(folder.path, self.trainer.learner)
-            results.write(folder.path, result)
-        if folder and (logbook.started or result.model):
-            saved = folder.close(logbook.trained, logbook.position)
-            if not saved and not result.verdict:
-                raise PhalanxError(f"cannot write a checkpoint in {folder.path}; it will resume from an earlier one")
         return result
 
     def _announce(self, result: Result) -> Result:
@@ -382,27 +365,10 @@ class Node:
         self._hooks.concluded(result)
         return result
 
-    def _earlier_result(self) -> Result | None:
-        """The result of a run that needs no training here, because this site or the one in `copy` has finished it."""
-        if not self._folder:
-            return None
-        if result := results.finished(self._folder.path, self.config):
-            return result
-        if self._copy:
-            self._finale.take_copy(self._copy)
-        elif (own := self._folder.path / results.MODEL).exists():
-            with suppress(PhalanxError):  # The node may have died between its receipt and its result.
-                self._finale.take_copy(own)
-        return self._finale.receipt and self._save("finished", self._ledger.close() if self._ledger else None)
-
     def _stay_again(self, result: Result, listen: str | None) -> Result:
         self._announce(result)
-        if self._hooks.stays and self._folder:
-            model, file, seals = self._folder.path / results.MODEL, None, []
-            with suppress(PhalanxError):  # An earlier release's model has no receipt.
-                signed = receipt.check(model, self.config, self._keys)
-                file, seals = (signed.model, model.read_bytes()), signed.signed
-            self.communicator.core.stay(file, seals)
+        if self._hooks.stays:
+            self.communicator.core.stay(*self._finale.stored(), scores.told(self.config, result.score))
             self._on_loop(self._open(listen))
             self._await_order()
         return result

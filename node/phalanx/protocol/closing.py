@@ -12,11 +12,13 @@ from phalanx.protocol.board import Board, Entry
 from phalanx.protocol.company import Company
 from phalanx.protocol.connections import Connections
 from phalanx.protocol.handover import Handover
+from phalanx.protocol.membership import State
 from phalanx.protocol.messages import Goodbye, Want
 from phalanx.protocol.setup import Setup
 from phalanx.protocol.statements import FINAL, Scores, Seal, Signed, Vote
 from phalanx.protocol.work import Holding, Inspect, Order, Over, Sealed, Settle, Work
 from phalanx.run.config import Run
+from phalanx.run.limits import MAX_AGE
 from phalanx.run.topology import Topology
 
 T = TypeVar("T")
@@ -64,11 +66,13 @@ class Closing:
         self._script = self._close(own)
         self._links.broadcast(Goodbye.FINISHED)
 
-    def serve(self, file: tuple[str, bytes] | None, seals: list[Signed]) -> None:
+    def serve(self, file: tuple[str, bytes] | None, seals: list[Signed], scores: Scores) -> None:
         """For a site that had finished before it started: hand the model to any member that missed the end."""
         self._script, self.handover.file = iter(()), file
         for signed in seals:
             self.board.restore(signed)
+        self.board.post(Vote(number=FINAL))
+        self.board.post(scores)
         if len(seals) < len(self._members):
             self.company.widen(self._now)
 
@@ -138,9 +142,13 @@ class Closing:
         board, number = self.board, own.number
 
         def seconds(site: str) -> float:
-            before = board.vote(site, number - 1)
-            fetching = before and before.model != own.model
-            return self._fetch_seconds if fetching else pace.EXTENSION * self._barrier.deadline.seconds * self._hops
+            if (before := board.vote(site, number - 1)) and before.model != own.model:
+                return self._fetch_seconds
+            member, deadline = self._barrier.membership.members.get(site), self._barrier.deadline.seconds * self._hops
+            if before or not member or member.state is State.FINISHED or member.status.waiting:
+                return pace.EXTENSION * deadline
+            # It has yet to end its last round. If it is far beyond this site's, it has no such intention.
+            return deadline * (self._links.round(site) <= self._barrier.round + MAX_AGE)
 
         yield from self._gather(lambda site: site not in self._ignored and not board.vote(site, number), seconds)
         present = self.company.present(self._now) - board.two_faced
@@ -183,7 +191,7 @@ class Closing:
     def _take_file(self, signers: dict[str, Entry]) -> Waiting[None]:
         seal, asked, began = next(iter(signers.values())).statement.body, set[str](), self._now
         assert isinstance(seal, Seal)
-        while signers.keys() - asked and self._now - began < pace.EXTENSION * self._barrier.deadline.seconds:
+        while signers.keys() - asked and self._now - began < self.company.call_seconds:
             if holders := [site for site in self.company.linked if site in signers and site not in asked]:
                 asked.add(holders[0])
                 if (yield from self._fetch(holders[0], Want(seal.model), candidate=False)):
@@ -261,7 +269,7 @@ class Closing:
 
     @property
     def _finishers(self) -> set[str]:
-        return {name for name, member in self._barrier.membership.members.items() if member.state == "finished"}
+        return {name for name, member in self._barrier.membership.members.items() if member.state is State.FINISHED}
 
     @property
     def _fetch_seconds(self) -> float:

@@ -12,6 +12,8 @@ from phalanx.run.topology import Topology
 
 MOST_DIALLED = 32
 """In a run of up to this many members, a site that misses someone calls all of them directly."""
+CALL_SECONDS = 4.0
+"""Making a link takes no longer for a run's rounds being long."""
 
 
 class Company:
@@ -46,7 +48,7 @@ class Company:
                 self._dial([name for name in self._graph.neighbours if name != self._barrier.name])
 
     def present(self, now: float) -> set[str]:
-        """Without this site. A member that is out of reach, and no neighbour, gets one deadline to call."""
+        """Without this site. A member that is out of reach, and no neighbour, gets a moment to call."""
         name, neighbours = self._barrier.name, self._graph.neighbours
         reached, frontier = {name, *self.linked}, list(self.linked)
         while frontier:
@@ -63,6 +65,8 @@ class Company:
 
     def calling(self, now: float) -> bool:
         """Whether a member that has no link to this site may yet get one."""
-        return now - self._widened < self._barrier.deadline.seconds and len(self.linked) + 1 < len(
-            self._graph.neighbours
-        )
+        return now - self._widened < self.call_seconds and len(self.linked) + 1 < len(self._graph.neighbours)
+
+    @property
+    def call_seconds(self) -> float:
+        return min(CALL_SECONDS, self._barrier.deadline.seconds)

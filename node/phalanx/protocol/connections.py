@@ -91,6 +91,9 @@ class Connections:
             lane.supply(order.ticket, parcel)
             self._work().flush.add(order.member)
 
+    def round(self, member: str) -> int:
+        return self.open[member].round if member in self.open else -1
+
     def lane(self, member: str, sender: str) -> Lane | None:
         return self.open[member].outbox.lanes.get(sender) if member in self.open else None
 

@@ -1,36 +1,30 @@
 """One node's whole protocol: bytes, offers and time go in, and one batch of work comes out."""
 
 import math
-from dataclasses import replace
 
 from phalanx.errors import Violation
-from phalanx.protocol import pace, start, wire
+from phalanx.protocol import pace, start
 from phalanx.protocol.admission import Admission
 from phalanx.protocol.barrier import Barrier, Outcome
 from phalanx.protocol.cadence import Cadence
 from phalanx.protocol.closing import Closing
-from phalanx.protocol.connections import Connection, Connections
+from phalanx.protocol.connections import Connections
 from phalanx.protocol.course import Course
 from phalanx.protocol.events import EventFilter
 from phalanx.protocol.horizon import Horizon
+from phalanx.protocol.listener import Listener
 from phalanx.protocol.membership import Member, Sign, State
 from phalanx.protocol.messages import (
-    Control,
     Frame,
     Goodbye,
-    Ping,
-    Pong,
-    Proposal,
     Resync,
-    Slice,
     Status,
     Taken,
-    Want,
     Will,
 )
 from phalanx.protocol.setup import Setup
 from phalanx.protocol.speakers import Speakers
-from phalanx.protocol.statements import Signed
+from phalanx.protocol.statements import Scores, Signed
 from phalanx.protocol.work import (
     Apply,
     Decision,
@@ -39,7 +33,6 @@ from phalanx.protocol.work import (
     Event,
     Exclude,
     Holding,
-    Inherit,
     Offer,
     Parcel,
     Step,
@@ -96,9 +89,9 @@ class Core:
         self._work, self._filter = Work(), EventFilter()
         self._links = Connections(setup.sizes, lambda: self._work)
         self.closing = Closing(run, graph, setup, self.barrier, self._links, lambda: self._work)
+        self._listener = Listener(self.barrier, self._links, cadence, self.closing, lambda: self._work, self._patience)
         self._unfit, self._excluded = setup.unfit, set[str]()
         self._agentless = set(run.members) if run.fill_in.method == "drop" else run.refusers
-        self._wills_read: set[str] = set()
         self._dialled: set[str] = set()
         self._departed = frozenset(setup.departed) & self.membership.members.keys()
         for name in self._departed:
@@ -171,8 +164,11 @@ class Core:
         try:
             message = link.reader.read(data)
             if message is None or isinstance(message, Frame):
-                self._on_piece(member, link, len(data), message)
-            elif not self._on_control(member, link, message, now):
+                self._listener.on_piece(member, link, len(data), message, self.clock)
+                return 0.0
+            if isinstance(message, Goodbye):
+                self.on_goodbye(member, message, now)
+            if not self._listener.on_control(member, link, message, self.clock, now):
                 return link.pause(now)
         except Violation as violation:
             self.admission.note_violation(member, now)
@@ -225,10 +221,10 @@ class Core:
         self._goodbye = self._goodbye or goodbye
         self._end(Ending("stopped", "the site has left the run" if goodbye is Goodbye.LEAVING else "it was stopped"))
 
-    def stay(self, file: tuple[str, bytes] | None, seals: list[Signed]) -> None:
+    def stay(self, file: tuple[str, bytes] | None, seals: list[Signed], scores: Scores) -> None:
         """The run was over before this node started. It only hands out the model, and hears of leavers."""
         self._ended = True
-        self.closing.serve(file, seals)
+        self.closing.serve(file, seals, scores)
 
     def lose_patience(self) -> None:
         """Stop waiting for members that are not there: the caller knows that they will not come."""
@@ -291,60 +287,6 @@ class Core:
             return None
         work, self._work = self._work, Work()
         return work
-
-    # What a member says
-
-    def _on_piece(self, member: str, link: Connection, length: int, frame: Frame | None) -> None:
-        peer, began = self.membership[member], self.clock if link.frame_began is None else link.frame_began
-        peer.received, peer.transfer = peer.received + length, min(self.clock - began, self._patience)
-        link.frame_began = None if frame else began
-        if frame:
-            if peer.status.waiting:
-                peer.status = replace(peer.status, waiting=False)
-            self._note_round(member, link, frame.round)
-            self.barrier.on_frame(member, frame, self.clock)
-
-    def _on_control(self, member: str, link: Connection, message: Control, now: float) -> bool:
-        """Returns whether the message brought a model nearer."""
-        peer = self.membership[member]
-        match message:
-            case Taken(sender, sequence) if (lane := link.outbox.lanes.get(sender)) and lane.acknowledge(sequence):
-                self._links.request(self.clock)
-                return True
-            case Status():
-                peer.status = message
-                self._note_round(member, link, message.round)
-            case Proposal() if self.course.cadence:
-                self.course.cadence.hear(member, message)
-            case Ping(number):
-                self._links.send(member, Pong(number))
-            case Pong(number) if seconds := link.outbox.gauge.note_pong(number, now):
-                peer.round_trip = min(seconds, peer.round_trip or pace.MAX_ROUND_TRIP)
-            case Resync(sender) if lane := link.outbox.lanes.get(sender):
-                lane.resync_wanted = True
-                self._links.request(self.clock)
-            case Will(text):
-                link.frame_began = None
-                if member not in self._wills_read:
-                    self._wills_read.add(member)
-                    self._work.orders.append(Inherit(member, text))
-            case list():
-                for signed in message:
-                    self.closing.board.hear(member, signed)
-            case Want():
-                self.closing.handover.on_want(member, message)
-            case Slice():
-                link.frame_began, peer.received = None, peer.received + len(message.data)
-                self.closing.handover.on_slice(member, message)
-                return len(message.data) == wire.SLICE_BYTES
-            case Goodbye():
-                self.on_goodbye(member, message, now)
-        return False
-
-    def _note_round(self, member: str, link: Connection, round: int) -> None:
-        if round > link.round:
-            link.round = round
-            self._observe(member, Sign.ADVANCED, "it has moved on")
 
     # Rounds
 
