@@ -48,8 +48,12 @@ def test_local_parts_stay_at_their_site_through_a_restart(tmp_path, monkeypatch)
     text = f'rounds = 200\ntask.name = "{__file__}:personal"\nnetwork.nodes = 3\ncheckpoint.every = 10\n'
     summary = cluster(tmp_path, text + '[[faults]]\nkind = "restart"\nnode = "node-1"\nround = 150\nrounds = 2\n')
     assert summary["accuracy"]["min"] > 0.95
-    first, second = (load_file(tmp_path / "out" / f"node-{index}" / "model.safetensors") for index in (0, 1))
-    torch.testing.assert_close(first["body.0.weight"], second["body.0.weight"], atol=1e-3, rtol=0)
+    paths = [tmp_path / "out" / f"node-{index}" / "model.safetensors" for index in (0, 1)]
+    assert paths[0].read_bytes() == paths[1].read_bytes() and load_file(paths[0]).keys() == {
+        "body.0.weight",
+        "body.0.bias",
+    }
+    first, second = map(phalanx.load_state, paths)
     assert (len(first["head.bias"]), len(second["head.bias"])) == (2, 3)
     assert second["centre"].equal((habits.points(1)[0] + 10).mean(0))
 

@@ -190,6 +190,7 @@ class Finale:
         learner, path = self._trainer.learner, folder.path / results.MODEL
         contents = model_file.Contents(learner, results.origin(self._run, learner))
         folder.forget_neighbours()
+        (folder.path / results.UNFINISHED).unlink(missing_ok=True)
         for last in (False, True):
             try:
                 contents.write(path, file)

@@ -1,12 +1,21 @@
 """Which members may have a link."""
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from phalanx.protocol import handshake
 from phalanx.v1 import peer_pb2 as pb
 
 RELINK_SECONDS, MAX_BACKOFF_SECONDS = 0.1, 60.0
+REFUSED_SECONDS = 3.0
+"""A node that every neighbour refuses keeps trying this long, so that they too get to see what is wrong."""
+
+
+class ShutOut(NamedTuple):
+    for_good: bool
+    causes: str
 
 
 class Admission:
@@ -21,6 +30,7 @@ class Admission:
         self._rounds: dict[str, int] = {}
         self._backoff: dict[str, float] = {}
         self._violations: Counter[str] = Counter()
+        self._refused_since = math.inf
 
     def answer(self, member: str, theirs: pb.Hello, linked: bool) -> pb.Hello:
         """The hello for a member that calls. `linked` says whether it has a link on which it is being heard."""
@@ -42,6 +52,15 @@ class Admission:
         if member not in self.refusals:
             self._record("refused", member, reason)
         self.refusals[member] = reason
+
+    def shut_out(self, neighbours: Collection[str], now: float) -> ShutOut | None:
+        """None unless every one of them is refused."""
+        if not neighbours or not self.refusals.keys() >= set(neighbours):
+            self._refused_since = math.inf
+            return None
+        self._refused_since = min(self._refused_since, now)
+        causes = "; ".join(f"{member}: {reason}" for member, reason in self.refusals.items())
+        return ShutOut(now - self._refused_since >= REFUSED_SECONDS, causes)
 
     def note_link(self, member: str, theirs: pb.Hello, now: float) -> None:
         self.refusals.pop(member, None)

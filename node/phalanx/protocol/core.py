@@ -13,15 +13,8 @@ from phalanx.protocol.course import Course
 from phalanx.protocol.events import EventFilter
 from phalanx.protocol.horizon import Horizon
 from phalanx.protocol.listener import Listener
-from phalanx.protocol.membership import Member, Sign, State
-from phalanx.protocol.messages import (
-    Frame,
-    Goodbye,
-    Resync,
-    Status,
-    Taken,
-    Will,
-)
+from phalanx.protocol.membership import FAREWELLS, Member, Sign, State, all_diverged
+from phalanx.protocol.messages import Frame, Goodbye, Resync, Status, Taken, Will
 from phalanx.protocol.setup import Setup
 from phalanx.protocol.speakers import Speakers
 from phalanx.protocol.statements import Scores, Signed
@@ -49,17 +42,9 @@ MAX_TICK = 0.25
 HEARTBEAT_SECONDS = 0.5
 DEAD_LINK_SECONDS = 30.0
 """A link that is silent for this long is closed, so that it can be dialled again."""
-REFUSED_SECONDS = 3.0
-"""A node that every neighbour refuses keeps trying this long, so that they too get to see what is wrong."""
 REMINDER_SECONDS = 10.0
 
 _NOTHING = Work()
-FAREWELLS = {
-    Goodbye.FINISHED: (Sign.FINISHED, "it finished"),
-    Goodbye.DONE: (Sign.FINISHED, "it finished"),
-    Goodbye.STOPPING: (Sign.GONE, "it was stopped"),
-    Goodbye.LEAVING: (Sign.LEFT, "it withdrew from the run"),
-}
 
 
 class Core:
@@ -98,7 +83,7 @@ class Core:
             self.membership[name].state = State.LEFT
         self._applying = self._ended = self._diverged = self._mixed = False
         self._announced, self._reviewed = self._status(), -1
-        self._refused_since = self._linger_until = math.inf
+        self._linger_until = math.inf
         self._reminded = -math.inf
         self._goodbye: Goodbye | None = None
 
@@ -293,13 +278,10 @@ class Core:
     def _begin(self) -> None:
         """Start the run, if everyone is linked, or it is already under way, or patience has run out."""
         barrier, neighbours = self.barrier, self._neighbours()
-        if neighbours and self.admission.refusals.keys() >= set(barrier.neighbours):
-            self._refused_since = min(self._refused_since, self.clock)
-            if self.clock - self._refused_since >= REFUSED_SECONDS:
-                causes = "; ".join(f"{member}: {reason}" for member, reason in self.admission.refusals.items())
-                self._end(Ending("refused", f"no neighbour can train with this node. {causes}"))
+        if refused := self.admission.shut_out(barrier.neighbours, self.clock):
+            if refused.for_good:
+                self._end(Ending("refused", f"no neighbour can train with this node. {refused.causes}"))
             return
-        self._refused_since = math.inf
         ready = start.linked_hops(neighbours) > self._hops or self.clock >= self._patience
         if ready or start.under_way(neighbours, barrier.liars, self._setup.resume_at is not None):
             self.started, self._reviewed = True, -1
@@ -312,7 +294,7 @@ class Core:
 
     def _poll(self) -> None:
         barrier = self.barrier
-        if self._diverged and self._all_diverged():
+        if self._diverged and all_diverged(self._neighbours()):
             self._end(Ending("diverged", "the steps of this site and of all its neighbours blow up"))
         elif outcome := barrier.poll(self.clock):
             self._mixed = True
@@ -362,10 +344,6 @@ class Core:
             self._end(Ending("stranded", "every neighbour has finished, left or stalled"))
         elif (waited := alone if self._mixed else self.clock) >= self._patience:
             self._end(Ending("stranded", f"no neighbour for {waited:.0f} s"))
-
-    def _all_diverged(self) -> bool:
-        heard = [each for each in self._neighbours() if each.status.diverged or each.state is State.ALIVE]
-        return all(each.status.diverged for each in heard) and bool(heard or not self.barrier.neighbours)
 
     def _end(self, ending: Ending) -> None:
         if not self._ended:

@@ -1,11 +1,11 @@
 """Which members are there: alive → suspected → lost, and back whenever they return."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from phalanx.protocol.messages import Status
+from phalanx.protocol.messages import Goodbye, Status
 from phalanx.run.config import Network
 
 
@@ -46,6 +46,12 @@ TRANSITIONS: dict[tuple[State, Sign], tuple[State, str | None]] = {
     (State.LOST, Sign.HEARD): (State.ALIVE, "returned"),
     (State.STALLED, Sign.ADVANCED): (State.ALIVE, "returned"),
 }
+FAREWELLS = {
+    Goodbye.FINISHED: (Sign.FINISHED, "it finished"),
+    Goodbye.DONE: (Sign.FINISHED, "it finished"),
+    Goodbye.STOPPING: (Sign.GONE, "it was stopped"),
+    Goodbye.LEAVING: (Sign.LEFT, "it withdrew from the run"),
+}
 
 
 @dataclass
@@ -64,6 +70,12 @@ class Member:
     """The bytes of frames that it has sent in this node's current round."""
     waited: float = 0.0
     """The seconds for which this node has waited for it, in all."""
+
+
+def all_diverged(neighbours: Sequence[Member]) -> bool:
+    """Whether none has a sound model to return to. Absence alone does not show that."""
+    heard = [each for each in neighbours if each.status.diverged or each.state is State.ALIVE]
+    return all(each.status.diverged for each in heard) and bool(heard or not neighbours)
 
 
 class Membership:
