@@ -137,7 +137,7 @@ def test_a_hostile_host_within_budget_does_no_more_harm_than_dropping():
 def test_memory_keeps_to_its_budget_however_long_the_run(vectors, latest):
     run = Run()
     learner = algorithms.create(tasks.build(run, "node-0"), run.training, [0])
-    memory = Memory(learner, list("abc"), vectors * learner.x.nbytes, latest)
+    memory = Memory(learner, list("abc"), vectors * learner.x.nbytes, latest, lambda _: 1.0)
     for round in range(30):
         if memory.recording:
             memory.record(round, {name: torch.randn_like(learner.x) for name in "abc"})

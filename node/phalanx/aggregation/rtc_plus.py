@@ -55,8 +55,8 @@ class RemoveThenClipPlus(Rule):
         shrink = self._bound(around, budget)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
-        books = WorkBooks(self.memory, around, self.delta_max)
-        trust = books.trust(budget, self.occasion.step_scale)  # Step 2
+        books = WorkBooks(self.memory, around, self.delta_max, self.occasion.step_scale)
+        trust = books.trust(budget)  # Step 2
         centre = None
         if not self.occasion.drifted and self._at_ease(around, trust):
             shares, kept = around.weights, trust

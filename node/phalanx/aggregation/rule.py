@@ -30,6 +30,8 @@ class Neighbour(NamedTuple):
     """How many rounds old `half` is."""
     heft: float = 1.0
     """The factor, for its rows, on whatever share a rule grants it."""
+    step_scale: float = 1.0
+    """How long its steps are beside those of a large site."""
 
 
 class Geometry(NamedTuple):
@@ -55,11 +57,12 @@ class Geometry(NamedTuple):
     """(k + 2,): if outer momentum has also moved the model, by p: ⟨u_j, p⟩, then ⟨x − h, p⟩, then ⟨p, p⟩."""
     hefts: Array | None = None
     """(k,): as in Neighbour, or None if all are 1."""
+    step_scales: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, neighbours: Sequence[Neighbour], gram: Array) -> "Geometry":
         """`gram` is of the neighbours' offsets and then, as far as they are known, of x − h and of p."""
-        names, _, weights, virtual, outside, lags, hefts = zip(*neighbours, strict=True)
+        names, _, weights, virtual, outside, lags, hefts, step_scales = zip(*neighbours, strict=True)
         count, lengths = len(names), np.sqrt(gram.diagonal())
         step, pull = (float(lengths[count]), gram[count, :count]) if len(gram) > count else (None, np.zeros(count))
         return cls(
@@ -74,6 +77,7 @@ class Geometry(NamedTuple):
             pull,
             gram[-1] if len(gram) > count + 1 else None,
             np.array(hefts) if set(hefts) != {1.0} else None,
+            step_scales,
         )
 
     def by_rows(self, shares: Array) -> Array:
@@ -117,7 +121,7 @@ class Occasion(NamedTuple):
     settling: bool = False
     """Whether all sites hear each other, and have already mixed with no step, so that honest ones nearly agree."""
     step_scale: float = 1.0
-    """How long the node's step is beside that of a large site, because it has few rows."""
+    """As in Neighbour, for the node itself."""
 
 
 class Rule:

@@ -36,8 +36,9 @@ NODE = ""
 class WorkBooks:
     """One round's view of the accounts, which live in the rule's `memory`. The node has the last account."""
 
-    def __init__(self, memory: dict[str, Any], around: Geometry, delta_max: float) -> None:
+    def __init__(self, memory: dict[str, Any], around: Geometry, delta_max: float, step_scale: float) -> None:
         self._memory, self._around, self._delta_max = memory, around, delta_max
+        self._step_scale = step_scale
         # An agent does not answer for the peer that it replaces, nor that peer for it.
         self._names = [
             name + "*" * virtual for name, virtual in zip(around.names, around.virtual.tolist(), strict=True)
@@ -47,11 +48,11 @@ class WorkBooks:
         self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
         self._weights = np.array([*(weights := around.weights.tolist()), max(weights)])
 
-    def trust(self, budget: float, step_scale: float) -> Array:
+    def trust(self, budget: float) -> Array:
         """(k,): the lesser of the trust that each neighbour's work earns beside the node's, and beside the median."""
         around, memory = self._around, self._memory
         scale = max(
-            memory.get("progress", TINY) / step_scale,  # How far the node's own loss has fallen, at best.
+            memory.get("progress", TINY) / self._step_scale,  # How far the node's own loss has fallen, at best.
             PATH_SHARE * memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
         )
         if max(accounts := self._excess.tolist()) - min(accounts) <= TOLERANCE * scale:
@@ -81,12 +82,15 @@ class WorkBooks:
         if (carried := around.carried) is not None:
             along, own = along + carried[:-2], own - float(carried[-2])
             ahead = float(shares @ carried[:-2] - carried[-2] + carried[-1])
-        moved = abs(float(shares @ along) + own + ahead)  # ‖Δx‖²
+        usual = float(shares @ along) + own  # The work of the mean step
+        moved = abs(usual + ahead)  # ‖Δx‖²
         work = shrink * along
         if any(around.lags):
             # A stale model trails by up to twice its lag in moves. A liar gains a slowdown, not a halt.
             work = np.minimum(work + 2 * np.minimum(around.lags, MAX_AGE) * moved, np.maximum(work, 0.0))
         work, trust = np.concatenate((work, (0.0,))), np.concatenate((trust, (1.0,)))
+        if min(scales := (*around.step_scales, self._step_scale)) < 1:
+            work += usual * (1 - np.array(scales))  # A small site is asked for no more than its short steps can do.
         masses = self._weights * trust
         excess = np.where(self._excess > 0, SURPLUS_DECAY, DEFICIT_DECAY) * self._excess
         excess += work - work @ masses / masses.sum()

@@ -18,29 +18,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
-LANDING = 1.5
-"""Momentum adds up to β / (1 − β) rounds' moves. That is at most this many for each round that is left."""
-STEPS_PER_MOVE = 4
-"""And at most one for so many local steps, since a few steps have momentum enough of their own."""
+MOST_MOVES, STEPS_PER_MOVE = 9, 4
+"""Momentum adds up to β / (1 − β) rounds' moves. A few local steps have momentum enough of their own, and get fewer."""
+LANDING = 0.4
+"""Over this last share of the run the moves fall to none, so that their noise dies down."""
 CONFIDENCE = 2.0
 """β is at most this times the cosine between a move and the push before it. Rounds that overshoot get none."""
 FIRST = 0.5
 """The limit on β while there is only one move to go by."""
+HEAVY_STEPS = 20
+"""In shorter rounds the optimiser's own momentum spills into the next, and the heavy ball would swing."""
 REACH = 0.1
 """A push is at most this share of the model's length. Longer leaps can switch a network's units off for good."""
 STATE = ("last", "gained", "heading")
 
 
-def most_momentum(steps: float, rounds_left: int) -> float:
+def most_momentum(steps: float, rounds_left: int, rounds: int) -> float:
     """The default limit on β before a round of `steps` local steps."""
-    moves = min((steps - 1) / STEPS_PER_MOVE, LANDING * rounds_left)
-    return min(MOMENTUM, moves / (1 + moves))
+    moves = min((steps - 1) / STEPS_PER_MOVE, MOST_MOVES) * min(1.0, rounds_left / (LANDING * rounds))
+    return moves / (1 + moves)
 
 
 class OuterMomentum:
-    def __init__(self, adapts: bool, heavy: bool) -> None:
-        self._adapts, self._heavy = adapts, heavy
+    def __init__(self, adapts: bool) -> None:
+        self._adapts = adapts
         self._vectors: dict[str, Tensor] = {}
         """The last round's z, g and p / β, under the names in STATE."""
         self._round, self._beta = -1, 0.0
@@ -50,7 +51,7 @@ class OuterMomentum:
         """What it added to the model in the last round."""
         return self._vectors["heading"] * self._beta if "heading" in self._vectors and self._beta else None
 
-    def push(self, x: Tensor, z: Tensor, round: int, beta: float) -> None:
+    def push(self, x: Tensor, z: Tensor, round: int, beta: float, heavy: bool) -> None:
         """Add p to `x`, and keep `z`. Across a gap in the rounds, the change in z is no velocity."""
         last, gained, heading = map((self._vectors if round == self._round + 1 else {}).get, STATE)
         self._vectors, self._round = {"last": z}, round
@@ -59,7 +60,7 @@ class OuterMomentum:
         move = torch.sub(z, last, out=last)
         if self._adapts:
             beta = min(beta, FIRST if heading is None else max(0.0, CONFIDENCE * _cosine(move, heading)))
-        if self._heavy:
+        if heavy and self._adapts:
             self._vectors["gained"] = move.clone() if heading is None else move.sub(heading, alpha=self._beta)
             move.add_(self._vectors["gained"]).add_(0.0 if gained is None else gained)
         if not math.isfinite(length := float(move.norm())):  # A rule with no defence has let a huge model in.

@@ -47,8 +47,7 @@ class Participant:
         """In the last round, the distance to the median neighbour as a share of the model's length."""
         self.unsent: Tensor | None = None
         """With a few bits a value: what the model has kept of its last half-step beyond its replica."""
-        adapts = run.training.outer_momentum is None
-        self.outer = outer.OuterMomentum(adapts, heavy=adapts and graph.complete)
+        self.outer = outer.OuterMomentum(adapts=run.training.outer_momentum is None)
         self.moments = MomentExchange(learner, run.training.share_moments and bool(self.neighbours))
         self._run, self._graph, self._weight, self._record = run, graph, graph.weight, record
         learner.step_scale = graph.step_scale(name)
@@ -100,12 +99,9 @@ class Participant:
             names = [name for name in names if round - lags.get(name, 0) >= step.horizon]
         size = learner.flat.size if learner.flat.buffers else None
         rows = [halves[name][:size] if size else halves[name] for name in names]
-        weights, weight, outside = self._graph.weights, self._weight, self._outside
+        weights = self._graph.weights
         hefts = weights.hefts(self.name, names, {*virtual, *self.distrusted}) if weights else dict.fromkeys(names, 1.0)
-        neighbours = [
-            Neighbour(name, row, weight, name in virtual, outside[name], max(0, lags.get(name, 0)), hefts[name])
-            for name, row in zip(names, rows, strict=True)
-        ]
+        neighbours = [self._neighbour(name, row, decision, hefts[name]) for name, row in zip(names, rows, strict=True)]
         verdicts = self._mix_parameters(step, decision.next, neighbours, sent)
         if size:
             self._mix_buffers(halves, verdicts, hefts, resting)
@@ -131,6 +127,10 @@ class Participant:
         self.distrusted = {name for name, say in self.say.items() if say < DISTRUSTED}
         if self._run.aggregation.raise_delta:
             self.rule.delta_max = max(self.rule.delta_max, values["raised_delta"])
+
+    def _neighbour(self, name: str, half: Tensor, decision: Decision, heft: float) -> Neighbour:
+        lag, scale = max(0, decision.lags.get(name, 0)), self._graph.step_scale(name)
+        return Neighbour(name, half, self._weight, name in decision.virtual, self._outside[name], lag, heft, scale)
 
     def _descend(self, step: Step) -> bool:
         learner = self.learner
@@ -168,7 +168,8 @@ class Participant:
         if beta is None:
             self.outer.forget()
         else:
-            self.outer.push(x, torch.lerp(h, x, 1 / (1 - min(0.0, self._graph.spectrum[0]))), step.round, beta)
+            z = torch.lerp(h, x, 1 / (1 - min(0.0, self._graph.spectrum[0])))
+            self.outer.push(x, z, step.round, beta, complete and learner.steps * learner.stretch >= outer.HEAVY_STEPS)
         if self.unsent is not None:
             x.add_(self.unsent)
         return verdicts
@@ -181,7 +182,7 @@ class Participant:
         now, then = ((each.local_steps or learner.usual_steps) * each.stretch for each in (step, following))
         if then > 2 * now:
             return None  # The first long round leaps, and would otherwise be carried on as if it were a steady pace.
-        beta = outer.most_momentum(then, left) if fixed is None else fixed
+        beta = outer.most_momentum(then, left, step.horizon) if fixed is None else fixed
         return beta * min(1.0, then / now) or None  # A long round's velocity would swamp a short one.
 
     def _mix_buffers(
