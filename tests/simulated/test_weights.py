@@ -71,7 +71,7 @@ def stated(rows, **sections):
     return Run.model_validate({"peers": peers} | sections)
 
 
-@given(st.lists(st.integers(1, 10**6), min_size=4, max_size=9), st.sampled_from(["complete", "ring", "star"]))
+@given(st.lists(st.integers(1, 900_000), min_size=4, max_size=9), st.sampled_from(["complete", "ring", "star"]))
 def test_gossip_weighs_each_sites_steps_by_its_rows_on_any_graph(rows, shape):
     graph = topology.build(stated([*rows, 10**6 + 1], network={"topology": shape}))
     names, mixing = list(graph.neighbours), np.zeros((len(rows) + 1,) * 2)

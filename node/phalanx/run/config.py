@@ -14,6 +14,7 @@ from phalanx.run.task_section import TaskSection
 
 MAX_NODES = 1000
 ROUNDS = 300
+EVEN = 1.05
 
 
 class Network(Section):
@@ -235,9 +236,11 @@ class Run(Section):
 
     @property
     def rows(self) -> dict[str, int] | None:
-        """What each member weighs, or None if all weigh the same."""
+        """What each member weighs, or None if all weigh the same, as do the shares of an even split."""
         rows = {peer.name: peer.rows for peer in self.peers if peer.rows} or self._counted
-        return rows if rows and self.aggregation.weights == "rows" and len(set(rows.values())) > 1 else None
+        if not rows or self.aggregation.weights == "equal":
+            return None
+        return rows if max(rows.values()) > EVEN * min(rows.values()) else None
 
     def with_counted(self, counts: Mapping[str, int | None]) -> Self:
         """The run with the rows that a launcher found at its honest members. An attacker weighs as their median."""

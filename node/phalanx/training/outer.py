@@ -28,8 +28,11 @@ FIRST = 0.5
 """The limit on β while there is only one move to go by."""
 HEAVY_STEPS = 20
 """In shorter rounds the optimiser's own momentum spills into the next, and the heavy ball would swing."""
-REACH = 0.1
-"""A push is at most this share of the model's length. Longer leaps can switch a network's units off for good."""
+REACH, LEAP = 0.1, 0.2
+"""A push is at most the first share of the model's length, and with the round's own steps at most the second.
+
+Longer leaps can switch a network's units off for good.
+"""
 STATE = ("last", "gained", "heading")
 
 
@@ -60,14 +63,16 @@ class OuterMomentum:
         move = torch.sub(z, last, out=last)
         if self._adapts:
             beta = min(beta, FIRST if heading is None else max(0.0, CONFIDENCE * _cosine(move, heading)))
+        gain, size = move.clone() if heading is None else move.sub(heading, alpha=self._beta), float(z.norm())
+        reach = max(0.0, min(REACH * size, LEAP * size - float(gain.norm())))
         if heavy and self._adapts:
-            self._vectors["gained"] = move.clone() if heading is None else move.sub(heading, alpha=self._beta)
-            move.add_(self._vectors["gained"]).add_(0.0 if gained is None else gained)
+            self._vectors["gained"] = gain
+            move.add_(gain).add_(0.0 if gained is None else gained)
         if not math.isfinite(length := float(move.norm())):  # A rule with no defence has let a huge model in.
             self.forget()
             return
         self._vectors["heading"] = move
-        self._beta = min(beta, REACH * float(z.norm()) / length) if self._adapts and length else beta
+        self._beta = min(beta, reach / length) if self._adapts and length else beta
         x.add_(move, alpha=self._beta)
 
     def forget(self) -> None:
