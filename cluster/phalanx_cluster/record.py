@@ -100,13 +100,15 @@ class Record:
             scores.pool(scores.of(each.score) for each in finished.values()),
             scores.pool(self.site_scores().values()),
         )
-        stopped = any(node.state == "stopped" for node in self.nodes.values()) and not holders
+        unjudged = not any(each.verdict for each in finished.values()) and any(
+            each.result for each in self.nodes.values()
+        )
         faulty = {name for fault in self.run.faults for name in fault.targets}
         paces = [result.rounds_per_second for result in finished.values()]
         longest = [result.longest_round_seconds for name, result in finished.items() if name not in faulty]
         return {
-            "verdict": None if stopped else judgement.verdict,
-            "findings": [] if stopped else judgement.findings,
+            "verdict": None if unjudged else judgement.verdict,
+            "findings": [] if unjudged else judgement.findings,
             "model": next((each.model for each in holders.values()), None),
             "holders": list(holders),
             "accuracy": {"mean": pooled.accuracy, "min": min(accuracies)} if pooled and accuracies else None,

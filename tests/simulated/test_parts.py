@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from phalanx import PhalanxError, Task, tasks
+from phalanx import PhalanxError, Task, load_state, tasks
 from phalanx.commands import check
 from phalanx.learning import algorithms, parts
 from phalanx.learning.flat import snapshot
@@ -49,11 +49,12 @@ def test_local_parts_stay_at_their_site_through_a_restart(tmp_path, monkeypatch)
     summary = cluster(tmp_path, text + '[[faults]]\nkind = "restart"\nnode = "node-1"\nround = 150\nrounds = 2\n')
     assert summary["accuracy"]["min"] > 0.95
     paths = [tmp_path / "out" / f"node-{index}" / "model.safetensors" for index in (0, 1)]
-    assert paths[0].read_bytes() == paths[1].read_bytes() and load_file(paths[0]).keys() == {
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert load_file(paths[0]).keys() == {
         "body.0.weight",
         "body.0.bias",
     }
-    first, second = map(phalanx.load_state, paths)
+    first, second = map(load_state, paths)
     assert (len(first["head.bias"]), len(second["head.bias"])) == (2, 3)
     assert second["centre"].equal((habits.points(1)[0] + 10).mean(0))
 

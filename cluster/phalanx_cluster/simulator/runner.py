@@ -59,13 +59,15 @@ def main(run: Run, folder: Path, link: Link | None = None) -> int:
 
 
 def simulate(run: Run, link: Link | None = None) -> Record:
-    """Play `run` and write nothing."""
+    """Play `run` and write nothing. With no mixing rounds it scores each node's own model, as the papers do."""
     record = Record(run)
-    _play(World(run, record.add_event, link), record, lambda: None)
+    _play(World(run, record.add_event, link), record, lambda: None, own_models=run.training.mixing_rounds == 0)
     return record
 
 
-def _play(world: World, record: Record, show: Callable[[], None]) -> dict[str, ending.Outcome]:
+def _play(
+    world: World, record: Record, show: Callable[[], None], own_models: bool = False
+) -> dict[str, ending.Outcome]:
     run, timing, done, choices = world.run, Timing(), 0, []
     timing.resume(time.perf_counter())
     while step := world.play():
@@ -92,10 +94,13 @@ def _play(world: World, record: Record, show: Callable[[], None]) -> dict[str, e
         if world.diverged:
             break
     alive = [name for name, node in record.nodes.items() if node.state == "training"]
-    outcomes = ending.close(world, record, [name for name in alive if name in world.honest])
-    scored = {name: replace(_conclude(world, record, name, timing), cadence=choices) for name in outcomes}
+    honest = [name for name in alive if name in world.honest]
+    outcomes = {} if own_models else ending.close(world, record, honest)
+    scored = {name: replace(_conclude(world, record, name, timing), cadence=choices) for name in honest}
     for name in alive:
         record.nodes[name].state = "finished"
+    for name in scored.keys() - outcomes.keys():
+        record.add_result(name, scored[name])
     for name, (judgement, _, seals) in outcomes.items():
         result = scored[name]
         if judgement.verdict != "failed":

@@ -131,10 +131,10 @@ class Trainer:
             whole = (name for name, kept in node.verdicts.items() if (kept or 0.0) >= CLIPPED)
             self._take_common({node.name: own, **{name: halves[name] for name in whole}})
 
-    def vicinity(self, least: float = agreement.LEAST_ROOM) -> agreement.Vicinity:
+    def vicinity(self) -> agreement.Vicinity:
         """The models that this site would end with in place of its own."""
         spread = 2 * self.graph.diameter * (self.node.disagreement or 0.0)
-        return agreement.Vicinity(self.learner, self.initial, spread, least)
+        return agreement.Vicinity(self.learner, self.initial, spread)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A copy of all that is needed to go on: tensors, and JSON values."""
@@ -157,7 +157,7 @@ class Trainer:
         common, flat = agreement.common(replicas, hefts), self.learner.flat
         for index in flat.dormant:
             flat.split(common)[index].copy_(flat.views[index])
-        if self.vicinity(COMMON_ROOM).holds(common):
+        if agreement.Vicinity(self.learner, self.initial, 0.0, COMMON_ROOM).holds(common):
             self.learner.model.copy_(common)
 
     def _participant(self, name: str, learner: Learner, record: Callable[[Event], None]) -> Participant:
