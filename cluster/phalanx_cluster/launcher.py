@@ -47,7 +47,7 @@ def launch(run: Run, folder: Path, resume: bool, ray: str | None = None) -> int:
     aggregation.create(run.aggregation.rule, 0.0)
     attacks.find(run)
     tasks.preload(run)
-    claim(folder, resume)
+    claim(folder, resume, resumable=not ray)
     if ray:
         from phalanx_cluster.on_ray import RayProcesses
 
@@ -59,7 +59,7 @@ def launch(run: Run, folder: Path, resume: bool, ray: str | None = None) -> int:
         print(f"error: {launcher.failure}", file=sys.stderr)
         return 1
     if launcher.interrupted:
-        launcher.display.say(f"Stopped. To go on, add: --out {folder} --resume")
+        launcher.display.say("Stopped." if ray else f"Stopped. To go on, add: --out {folder} --resume")
         return 128 + launcher.interrupted
     return launcher.record.exit_status()
 

@@ -139,12 +139,13 @@ def _describe(node: NodeRecord) -> dict[str, Any]:
     return entry
 
 
-def claim(folder: Path, resume: bool) -> None:
+def claim(folder: Path, resume: bool, resumable: bool = True) -> None:
     """Make sure that `folder` exists, and that a new run would overwrite nothing in it."""
     try:
         used = folder.is_dir() and any(folder.iterdir())
         if used and not resume:
-            raise PhalanxError(f"{folder} is not empty; choose another --out, or add --resume to go on with its run")
+            advice = ", or add --resume to go on with its run" if resumable else ""
+            raise PhalanxError(f"{folder} is not empty; choose another --out{advice}")
         if resume and not any(folder.glob("*/checkpoints")):
             raise PhalanxError(f"{folder} holds no checkpoint to resume from")
         folder.mkdir(parents=True, exist_ok=True)

@@ -75,7 +75,7 @@ def test_the_whole_is_the_saved_models_score_on_the_pooled_rows(finished):
         assert all(words in shown for words in ("4,030", "not shared", "AUROC", "recall of well", "Verdict: complete"))
     phalanx("report", finished.out("alice"))
     page = (finished.out("alice") / "report.html").read_text()
-    assert "&lt;i&gt;ill" in page and "<i>" not in page and "the one it trains alone" in page
+    assert "&lt;i&gt;ill" in page and "<i>" not in page and "the site trains alone" in page
 
 
 def flip_a_byte(folder, receipt, run):

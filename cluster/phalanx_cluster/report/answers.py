@@ -53,6 +53,7 @@ def read(folder: Path, summary: Mapping[str, Any]) -> Outcome:
     if verdict == "failed" or not first:
         return Outcome("failed", verdict, [Answer("What went wrong?", "bad", findings)], [])
     sites = {each.site or "": scores.of(each.score) for each in found.values()} if summary else first.sites
+    sites = dict(sorted(sites.items(), key=lambda pair: pair[0] != first.site))  # A phone shows only the first few.
     whole, model = scores.pool(sites.values()), place / results.MODEL
     objection = scores.objection(whole, first.classes)
     gaps = [finding for finding in findings if finding != objection]
@@ -77,7 +78,8 @@ def _quality(whole: Scores | None, sites: Mapping[str, Scores], objection: str |
             question, "unknown", ["Nobody knows: this site has no test rows, and no other shared its scores."]
         )
     rare, names = scores.rare_class(whole), first.classes
-    leading = list(scores.figures(whole, names, rare, recalls=0).items())[:3]
+    shown = scores.figures(whole, names, rare, recalls=0)
+    leading = [each for each in shown.items() if each[0] != "loss" or len(shown) == 1][:3]
     scored = [name for name, each in sites.items() if each.rows]
     where = f"at {len(scored)} sites" if len(scored) > 1 else f"at {scored[0]} alone"
     figures = ", ".join(f"{title} {value}" for title, value in leading)
@@ -95,6 +97,8 @@ def _quality(whole: Scores | None, sites: Mapping[str, Scores], objection: str |
         lines.append(
             f"Its squared error is {whole.regression[0] / whole.regression[2]:.1%} of that of guessing the mean."
         )
+    if whole.auroc is not None:
+        lines.append("An AUROC of 0.5 is chance, and 1 is perfect.")
     return Answer(question, "bad" if objection else "good", [*filter(None, [objection]), *lines])
 
 
@@ -105,7 +109,7 @@ def _gain(found: list[Result], several: bool) -> Answer:
     if not lines:
         return Answer(question, "unknown", ["It was not measured. With training.compare_alone = true, a run does so."])
     worse, better = (any(f"is {word} than" in line for line in lines) for word in ("worse", "better"))
-    return Answer(question, "good" if better and not worse else "mixed", lines)
+    return Answer(question, "mixed" if worse else "good" if better else "unknown", lines)
 
 
 def _same_model(first: Result, model: Path) -> Answer:

@@ -49,6 +49,8 @@ def curves(runs: Sequence[Story], key: str) -> Markup:
             label = f" {fault['kind']} {', '.join(fault['nodes'])}"
             axes.text(fault["round"], 0.97, label, transform=axes.get_xaxis_transform(), rotation=-90, va="top")
     axes.set(xlabel="round", ylabel="percent" if key == "accuracy" else "", xlim=(0, None))
+    if key == "accuracy":
+        axes.set_ylim(top=min(100.5, axes.get_ylim()[1]))
     if len(runs) > 1 and axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False)
     return _svg(axes)

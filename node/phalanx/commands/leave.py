@@ -3,18 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import grpc
 
 from phalanx.daemon.site import Site
 from phalanx.errors import PhalanxError
 from phalanx.run import topology
 from phalanx.store import lock, results
-from phalanx.transport import channels
-from phalanx.v1 import peer_pb2 as pb
+from phalanx.transport import leaving
 
-CALL_SECONDS = 5.0
 MARKS = (lock.LOCK, "checkpoints")
 """Either shows that a folder is a node's."""
 
@@ -24,7 +19,8 @@ def leave(site: Site) -> tuple[bool, dict[str, str], list[str]]:
 
     Returns whether it ran, who was not reached, and who need not be: a site erases its memory as it ends with a model.
     """
-    was_running, unreached = lock.withdraw(site.folder), asyncio.run(_tell_all(site))
+    was_running, neighbours = lock.withdraw(site.folder), topology.build(site.run).neighbours[site.identity.name]
+    unreached = asyncio.run(leaving.tell(site.run, site.identity, site.listen, neighbours))
     result = results.finished(site.folder, site.run)
     over = [name for name in unreached if result and name in result.signers]
     return was_running, {name: cause for name, cause in unreached.items() if name not in over}, over
@@ -39,22 +35,3 @@ def forget(place: Path) -> Iterator[Path]:
         with lock.exclusive(folder):
             lock.erase_memory(folder)
         yield folder
-
-
-async def _tell_all(site: Site) -> dict[str, str]:
-    neighbours = topology.build(site.run).neighbours[site.identity.name]
-    failures = await asyncio.gather(*(_tell(site, name) for name in neighbours))
-    return {name: failure for name, failure in zip(neighbours, failures, strict=True) if failure}
-
-
-async def _tell(site: Site, member: str) -> str | None:
-    address = next(peer.address for peer in site.run.peers if peer.name == member)
-    if not address:
-        return "it only dials"
-    try:
-        async with channels.dial(address, member, site.identity, site.run.network.use_proxy) as channel:
-            call: Any = channel.unary_unary(f"/{channels.SERVICE}/Leave", pb.Goodbye.SerializeToString)
-            await call(pb.Goodbye(reason=pb.Goodbye.REASON_LEAVING), timeout=CALL_SECONDS)
-    except grpc.aio.AioRpcError as error:
-        return channels.diagnose(error)[0]
-    return None

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS = 20
 """Scores on fewer test rows say too much about single rows to be shared unasked."""
-RARE = 0.15
+RARE = 0.2
 """With two classes, accuracy misleads if one has less than this share of the rows."""
 CHANCE_MARGIN, CHANCE_AUROC = 0.02, 0.55
 SHOWN_RECALLS = 12
@@ -111,6 +111,8 @@ def objection(scores: Scores | None, names: Sequence[str]) -> str | None:
     """Why these scores show a model that is of no use, if they do."""
     if scores and scores.regression and scores.regression[0] >= scores.regression[2] > 0:
         return "The model does no better than a constant: always predicting the mean has a smaller error."
+    if scores and (concordance := scores.metrics.get("c-index", 1.0)) <= 0.5:
+        return f"The model does no better than a constant: its c-index is {concordance:.2f}, and chance gives 0.5."
     present = {label: each for label, each in scores.classes.items() if each.rows} if scores else {}
     if not scores or len(present) < 2:
         return None
@@ -165,7 +167,7 @@ def gain(shared: Scores, alone: Scores) -> str | None:
     lead = (theirs - ours) if title == "loss" else (ours - theirs)
     word = "better than" if lead > margin else "worse than" if lead < -margin else "about as good as"
     figures = f"{title} {ours:{form}} against {theirs:{form}}"
-    return f"On its own {shared.rows:,} test rows, the shared model is {word} the one it trains alone: {figures}."
+    return f"On the site's {shared.rows:,} test rows, the shared model is {word} the one that the site trains alone: {figures}."
 
 
 def table(
