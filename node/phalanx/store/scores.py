@@ -166,8 +166,10 @@ def gain(shared: Scores, alone: Scores) -> str | None:
     margin = 0.01 * abs(ours) if title == "loss" else max(0.005, 1.01 / max(1, shared.labels))
     lead = (theirs - ours) if title == "loss" else (ours - theirs)
     word = "better than" if lead > margin else "worse than" if lead < -margin else "about as good as"
-    figures = f"{title} {ours:{form}} against {theirs:{form}}"
-    return f"On the site's {shared.rows:,} test rows, the shared model is {word} the one that the site trains alone: {figures}."
+    return (
+        f"On the site's {shared.rows:,} test rows, the shared model is {word} the one that the site trains alone: "
+        f"{title} {ours:{form}} against {theirs:{form}}."
+    )
 
 
 def table(
