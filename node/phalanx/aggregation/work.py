@@ -92,7 +92,9 @@ class WorkBooks:
         if min(scales := (*around.step_scales, self._step_scale)) < 1:
             work += usual * (1 - np.array(scales))  # A small site is asked for no more than its short steps can do.
         masses = self._weights * trust
-        excess = np.where(self._excess > 0, SURPLUS_DECAY, DEFICIT_DECAY) * self._excess
+        # A deficit is forgiven only as far as its owner has come back within the bound.
+        forgiven = (1 - DEFICIT_DECAY) * np.concatenate((shrink, (1.0,)))
+        excess = np.where(self._excess > 0, SURPLUS_DECAY, 1 - forgiven) * self._excess
         excess += work - work @ masses / masses.sum()
         self._accounts.update(zip(self._names, zip(excess.tolist(), trust.tolist(), strict=True), strict=True))
         memory["own"] = memory.get("own", 0.0) + own
