@@ -27,7 +27,7 @@ def prepare(folder, wan, reachable):
         (folder / name / "run.toml").write_text(text)
 
 
-def everyone(folder, wan, *words):
+def everyone(folder, wan, *words, meanwhile=None):
     """Each site's exit status and output."""
     with contextlib.ExitStack() as held:
         children = []
@@ -36,9 +36,10 @@ def everyone(folder, wan, *words):
             options = {"cwd": folder / name, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             children.append(held.enter_context(subprocess.Popen(command, **options)))
             held.callback(children[-1].kill)
+        if meanwhile:
+            meanwhile(children)
         outputs = [child.communicate(timeout=120)[0] for child in children]
-    print(*outputs, sep="\n")
-    assert not any("Traceback" in output for output in outputs)
+    assert not any("Traceback" in output for output in outputs), outputs
     return [child.returncode for child in children], outputs
 
 
@@ -58,6 +59,21 @@ def test_three_sites_behind_firewalls_check_and_train_through_the_fourth(tmp_pat
         assert not kinds & {"suspected", "lost", "refused"}
         local = load_file(tmp_path / "local" / "out" / f"node-{index}" / "model.safetensors")
         torch.testing.assert_close(load_file(out / "model.safetensors"), local, rtol=0, atol=0)
+
+
+def test_the_others_go_on_and_exit_when_the_member_that_relays_is_destroyed(tmp_path):
+    def destroy(children):
+        via = next(line.split()[-1] for line in children[0].stdout if "the link to bob goes through" in line)
+        next(line for line in children[0].stdout if "round 32" in line)
+        wan.cut_off = {NAMES.index(via)}
+        children[NAMES.index(via)].kill()
+
+    with Wan(4, delay=0.01) as wan:
+        wan.firewalled = {0, 1}
+        prepare(tmp_path, wan, reachable=["carol", "dave"])
+        statuses, outputs = everyone(tmp_path, wan, "run", meanwhile=destroy)
+    assert sorted(statuses) == [-9, 0, 0, 0] and "the link to bob now goes through" in outputs[0]
+    assert "bob suspected" not in outputs[0] and "alice suspected" not in outputs[1]
 
 
 def test_check_finds_the_firewall_of_a_site_that_lists_an_address(tmp_path):

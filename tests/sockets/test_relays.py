@@ -39,12 +39,16 @@ class Relays:
             with run.path.open("a") as file:
                 file.write(f'[[relays]]\nname = "{name}"\ncertificate = "keys/{name}.crt"\naddress = "{address}"\n')
 
-    async def start(self, run, name):
+    async def start(self, run, name, services=()):
         """In this process, where a test can tamper with it."""
         here = site.load_relay(run.path, name)
-        await (endpoint := Endpoint(here.run, here.identity)).open(here.listen, [])
+        await (endpoint := Endpoint(here.run, here.identity)).open(here.listen, services)
         self.held.push_async_callback(endpoint.close)
         return endpoint.relay
+
+    async def fake(self, run, name, **methods):
+        handlers = {method: grpc.stream_stream_rpc_method_handler(each) for method, each in methods.items()}
+        await self.start(run, name, [grpc.method_handlers_generic_handler(relay.SERVICE, handlers)])
 
     async def spawn(self, run, name):
         child = self.process([*PHALANX, "relay", run.path, "--as", name])
@@ -193,13 +197,12 @@ async def test_a_site_that_dies_behind_a_relay_is_noticed_and_can_return(sites):
 async def test_a_relay_that_answers_in_a_members_place_is_refused(sites, relays):
     run = sites(PAIR, blobs(), dial_only=PAIR)
     relays.enlist(run, "east")
-    here = site.load_relay(run.path, "east")
 
     async def impersonate(_, context):
         """It puts the call through to its own TLS server."""
         await context.read()
         await context.write(b"")
-        reader, writer = await asyncio.open_connection(*here.listen.split(":"))
+        reader, writer = await asyncio.open_connection(*relays.addresses["east"].split(":"))
 
         async def inward():
             while isinstance(packet := await context.read(), bytes):
@@ -212,17 +215,35 @@ async def test_a_relay_that_answers_in_a_members_place_is_refused(sites, relays)
         with contextlib.closing(writer):
             await until_one_ends(inward(), outward())
 
-    handlers = {"Call": grpc.stream_stream_rpc_method_handler(impersonate)}
-    await (endpoint := Endpoint(here.run, here.identity)).open(
-        here.listen, [grpc.method_handlers_generic_handler(relay.SERVICE, handlers)]
-    )
-    relays.held.push_async_callback(endpoint.close)
+    await relays.fake(run, "east", Call=impersonate)
     task = run.start(alice := run.node("alice"))
     await until(lambda: alice.communicator.core.clock > 1 and "bob" in alice.communicator.links.trouble)
     alice.stop()
     await task
     assert "through east: it presented a certificate other than" in alice.communicator.links.trouble["bob"]
     assert_nothing_happened(run)  # A relay's doing is not held against the member.
+
+
+async def test_a_relay_that_floods_with_rings_and_long_packets_is_named_and_passed_over(sites, relays):
+    run, answers = sites(NAMES, blobs(), dial_only=PAIR), []
+    relays.enlist(run, "east")
+
+    async def ring(_, context):
+        while True:
+            await context.write(relay_pb2.Ring(ticket=7).SerializeToString())
+
+    async def babble(_, context):
+        answers.append(await context.read())
+        while True:
+            await context.write(relay_pb2.Packet(data=bytes(100_000)).SerializeToString())
+
+    await relays.fake(run, "east", Attend=ring, Call=babble, Answer=babble)
+    here = site.load(run.path, "alice")
+    with pytest.raises(channels.Unreachable, match="through east: the relay broke the protocol: it sent a packet"):
+        await Endpoint(here.run, here.identity).call("bob")
+    await assert_trains(run)
+    assert_nothing_happened(run)
+    assert relay_pb2.Packet(ticket=7).SerializeToString() in answers
 
 
 async def circuit(channel, method, **first):

@@ -58,17 +58,22 @@ class Circuit:
         await begin(call, pb.Packet(callee=member).SerializeToString())
         parse(pb.Packet, await call.read())
 
+        offences: list[Violation] = []
+
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             held.callback(writer.close)
             if door.is_serving():
                 door.close()
-                held.callback(asyncio.create_task(_splice((reader, writer), call)).cancel)
+                held.callback(asyncio.create_task(_splice((reader, writer), call, offences.append)).cancel)
 
         door = await asyncio.start_server(accept, LOOPBACK, 0)
         held.callback(door.close)
         address = f"{LOOPBACK}:{door.sockets[0].getsockname()[1]}"
         inner: grpc.aio.Channel = await held.enter_async_context(channels.dial(address, member, identity, False))
-        await channels.ping(inner)
+        try:
+            await channels.ping(inner)
+        except grpc.aio.AioRpcError as error:
+            raise offences[0] if offences else error from None
         return inner
 
 
@@ -105,8 +110,8 @@ async def _answer(dial_relay: Dial, ticket: int, port: int) -> None:
             await _splice(await asyncio.open_connection(LOOPBACK, port), call)
 
 
-async def _splice(socket: Socket, call: Any) -> None:
-    """Copy both ways until either side ends."""
+async def _splice(socket: Socket, call: Any, note: Callable[[Violation], None] = lambda _: None) -> None:
+    """Copy both ways until either side ends, or the relay sends what `note` is then told of."""
     reader, writer = socket
 
     async def send() -> None:
@@ -116,13 +121,16 @@ async def _splice(socket: Socket, call: Any) -> None:
         await asyncio.sleep(FLUSH_SECONDS)  # The relay hangs up sooner, once it has passed on the last bytes.
 
     async def receive() -> None:
-        with contextlib.suppress(Violation):
-            while True:
-                async with asyncio.timeout(relay.IDLE_SECONDS):
-                    writer.write(relay.payload(await call.read()))
-                    await writer.drain()
+        while True:
+            async with asyncio.timeout(relay.IDLE_SECONDS):
+                if not isinstance(packet := await call.read(), bytes):
+                    return
+                writer.write(relay.payload(packet))
+                await writer.drain()
 
     try:
         await until_one_ends(send(), receive())
+    except Violation as violation:
+        note(Violation(f"the relay broke the protocol: {violation}"))
     finally:
         writer.close()

@@ -25,6 +25,7 @@ HEAD_START_SECONDS = 0.4
 """Each relay is given this long before the next is tried as well."""
 BLAME_SECONDS = 60.0
 """A relay that has failed a pair is tried last for this long."""
+STOP_SECONDS = 1.0
 
 
 class Route(NamedTuple):
@@ -62,7 +63,10 @@ class Endpoint:
 
     async def close(self) -> None:
         if self._server:
-            await self._server.stop(None)
+            # The port and every call close at once. But gRPC then waits, for up to an hour, until it has written
+            # what it had begun to write to a machine that has vanished.
+            self._stopping = asyncio.create_task(self._server.stop(None))
+            await asyncio.wait([self._stopping], timeout=STOP_SECONDS)
         for task in self._attending:
             task.cancel()
         await asyncio.gather(*self._attending, return_exceptions=True)
