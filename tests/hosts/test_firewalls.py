@@ -48,7 +48,8 @@ def test_three_sites_behind_firewalls_check_and_train_through_the_fourth(tmp_pat
     with Wan(4, delay=0.025, loss=0.005) as wan:
         wan.firewalled = {0, 1, 3}
         prepare(tmp_path, wan, reachable=["carol"])
-        statuses, outputs = everyone(tmp_path, wan, "check")
+        # A check ends as soon as all have answered, so this wait would outlast the test.
+        statuses, outputs = everyone(tmp_path, wan, "check", "--wait", "600")
         assert statuses == [0] * 4 and "dave: ok: through carol" in outputs[0]
         assert everyone(tmp_path, wan, "run")[0] == [0] * 4
     for index, name in enumerate(NAMES):
