@@ -30,7 +30,7 @@ KeyFile = Annotated[
 ]
 Listen = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Where to listen. Default: the listed port, at the listed IP or at all."),
+    typer.Option(metavar="HOST:PORT", help="Where to listen, if not at the port that the run file lists."),
 ]
 DataFile = Annotated[Path | None, typer.Option("--data", help="This site's own data, in place of task.data.")]
 Source = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of a node or a run.")]
