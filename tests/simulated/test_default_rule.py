@@ -106,8 +106,3 @@ def test_a_site_with_a_far_larger_loss_is_heard_and_not_accused(seed):
     )
     assert robust["nodes"]["node-0"]["loss"] < 1.1 * plain["nodes"]["node-0"]["loss"]
     assert not events(robust, "distrusted")
-
-
-def test_a_site_that_never_moves_is_not_forgiven_in_a_long_run():
-    options = {"rounds": 2500, "task": {"partition": "dirichlet"}}
-    assert accuracy(5, attack={"kind": "anchor"}, **options)[0] > accuracy(4, **options)[0] - 0.02

@@ -71,3 +71,13 @@ def test_with_the_default_budget_of_a_larger_group_nobody_is_discounted():
         rule.memory.pop("work", None)
         kept = rule.mix(axes[0], neighbours, torch.zeros(6), out)
     assert out[5] >= 0.999 * kept["4"] / 6 > 0.1
+
+
+@pytest.mark.parametrize(("distance", "left"), [(1000.0, 0.99), (1.0, 0.37)])
+def test_a_deficit_fades_only_once_its_owner_is_near_again(distance, left):
+    rule, own, axes = RemoveThenClipPlus(0.2), torch.zeros(5), torch.eye(5)
+    halves = {"a": axes[0], "b": axes[1], "c": axes[2], "stuck": distance * axes[3]}
+    rule.memory["work"] = {"stuck": (-1e9, 0.0)}
+    for _ in range(1000):
+        rule.mix(own, [Neighbour(name, half, 0.2) for name, half in halves.items()], axes[4], torch.empty(5))
+    assert rule.memory["work"]["stuck"][0] / -1e9 == pytest.approx(left, abs=0.01)
