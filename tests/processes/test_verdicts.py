@@ -137,3 +137,11 @@ def test_a_monstrous_or_empty_run_file_gets_one_line(tmp_path, text, cause):
     (tmp_path / "run.toml").write_text(text)
     done = phalanx("check", tmp_path / "run.toml")
     assert done.status == 1 and cause in done.output and len(done.output.splitlines()) == 1
+
+
+def test_a_private_site_signs_its_epsilon_and_keeps_its_scores(tmp_path):
+    summary = cluster(tmp_path, BLOBS + "network.nodes = 2\nprivacy.noise_multiplier = 1.0\n")
+    result = json.loads((tmp_path / "out" / "node-0" / "result.json").read_text())
+    assert [each["rows"] for each in result["sites"].values()] == [256, 0]
+    said = phalanx("verify", tmp_path / "out", "--run", tmp_path / "run.toml").output
+    assert f"node-1: signed after 40 rounds, with ε = {summary['nodes']['node-1']['epsilon']:.3g}" in said

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from sklearn.metrics import average_precision_score
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -109,3 +110,15 @@ def test_batches_of_different_sizes_with_no_padding_are_scored_one_by_one():
 def test_metrics_that_a_step_gives_nothing_to_are_an_error():
     with pytest.raises(PhalanxError, match=r"\(loss, outputs, targets\)"):
         score(nn.Linear(6, 2), TensorDataset(*points(0)), step=lambda m, b: m(b[0]).sum(), metrics={"any": max})
+
+
+@pytest.mark.parametrize("share", [0.1, 0.9])
+def test_average_precision_is_scikit_learns_for_the_rarer_class(share):
+    generator = torch.Generator().manual_seed(0)
+    labels = (torch.rand(600, generator=generator) < share).long()
+    margins = (labels + torch.randn(600, generator=generator)).round(decimals=1)
+    model = nn.Linear(1, 2, bias=False)
+    model.weight.data = torch.tensor([[0.0], [1.0]])
+    data, rare = TensorDataset(margins[:, None], labels), int(share < 0.5)
+    score = evaluate(algorithms.create(Task(model, data, data), Training(), [0]))
+    assert score.average_precision == pytest.approx(average_precision_score(labels == rare, margins * (2 * rare - 1)))

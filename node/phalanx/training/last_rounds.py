@@ -8,7 +8,8 @@ from collections.abc import Callable, Container, Set
 
 from phalanx.protocol.work import Event, Step
 
-SHARE, FEWEST_ROUNDS, MOST_ROUNDS = 0.05, 3, 30
+SHARE, FEWEST_ROUNDS, MOST_ROUNDS = 0.2, 3, 50
+"""An agent needs some 50 rounds to start and make up for the wait. Beyond SHARE of a run, the steps are worth more."""
 SHORTEST_RUN = 20
 
 

@@ -106,6 +106,8 @@ class Trainer:
         self._adopted = bool(leaders) or (self.guard.astray and not self.guard.diverged)
         if self._last_rounds.review(step, node.present, real) and not leaders:
             for each in node, *self.agents.running.values():
+                if (push := each.outer.carried) is not None:
+                    each.learner.x.sub_(push)  # It was a run-up for steps that will not be taken.
                 each.forget_course()
             return
         if self.guard.astray and not leaders:
