@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13])
     parser.add_argument("--skews", nargs="+", default=["none", "labels", "class"])
     parser.add_argument("--local-steps", nargs="+", type=int, default=[8, 64])
-    parser.add_argument("--attacks", nargs="*", default=["ipm", "alie", "ascent", "anchor", "label-flip"])
+    parser.add_argument("--attacks", nargs="*", default=["ipm", "ascent", "anchor", "label-flip"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     cases: dict[str, dict[str, Any]] = {"by rows": {}, "equal": {"aggregation": {"weights": "equal"}}}
