@@ -15,6 +15,8 @@ from phalanx_cluster import cli
 SECTIONS: dict[str, type[fields.Section]] = {
     "Top level": config.Run,
     "[task]": task_section.TaskSection,
+    "[task], and an entry of [task.sites]: how a file is read": task_section.Reading,
+    "An entry of [task.sites]": task_section.SiteReading,
     "[task.schema]": task_section.Schema,
     "A column of the schema": task_section.Column,
     "[network]": config.Network,

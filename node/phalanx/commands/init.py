@@ -1,14 +1,15 @@
 """`phalanx init`: a small project that runs as it is."""
 
-import json
 import os
 from pathlib import Path
 
-from phalanx.errors import PhalanxError
-from phalanx.run.task_section import Column, TaskSection
+from phalanx.commands import columns
+from phalanx.commands.columns import Source
+from phalanx.run import writing
 from phalanx.store import files
+from phalanx.tables import draft, recipe
 
-HEAD = """\
+RUN_TOML = """\
 # Try it on this machine:  phalanx check run.toml && phalanx cluster run.toml
 seed = 0
 steps = 1000           # At each site. Phalanx chooses how often to exchange, from the links that it finds.
@@ -20,9 +21,6 @@ topology = "complete"
 [training]
 lr = 0.1
 
-"""
-
-PYTHON_TASK = """\
 [task]
 name = "task.py:build"
 options = { hidden = 32 }  # Keyword arguments for `build`.
@@ -53,56 +51,36 @@ def build(node: phalanx.NodeInfo, hidden: int) -> phalanx.Task:
     )
 '''
 
-CSV_TASK = """\
-[task]
-name = "csv"
-data = {data}  # On this machine the nodes share it out. A real site names its own file with --data.
-label = {label}
-model = "mlp"  # Or "logistic".
-
-# Every site must use this same schema. It was drafted from your file, and gives away your categories and
-# your rounded means and spreads, so read it before you share it. Add the categories that other sites have.
-# [privacy] does not cover it: for that, put in categories and round figures that you knew beforehand.
-[task.schema]
-label = {target}
-
-[task.schema.columns]
-{columns}
-"""
+NOTES = {
+    "": "Try it on this machine:  phalanx check run.toml && phalanx cluster run.toml",
+    "steps": "At each site. Phalanx chooses how often to exchange, from the links that it finds.",
+    "network": "For real sites, start from `phalanx card` and `phalanx assemble`.",
+    "task.data": "On this machine the nodes share it out. A real site names its own file with --data.",
+    "task.model": 'Or "linear", whose coefficients can be read.',
+    "task.schema": (
+        "Every site must use this same schema. It was drafted from your file, and gives away your categories and\n"
+        "rounded figures of your numbers, so read it before you share it.\n"
+        "[privacy] does not cover it: for that, put in categories and round figures that you knew beforehand."
+    ),
+}
 
 
-def init(folder: Path, data: Path | None, label: str | None) -> list[Path]:
+def init(folder: Path, source: Source | None) -> list[Path]:
     """Write the project, and return its files."""
-    if bool(data) != bool(label):
-        raise PhalanxError("--csv and --label go together: the file, and the column to predict")
-    texts = {"run.toml": HEAD + PYTHON_TASK, "task.py": TASK_PY}
-    if data and label:
-        texts = {"run.toml": HEAD + _csv_task(folder, data, label)}
-    files.refuse_to_replace(*(folder / name for name in texts))
+    files.refuse_to_replace(*(folder / name for name in ("run.toml", "task.py")[: 1 if source else 2]))
+    texts = {"run.toml": _csv_run(folder, source)} if source else {"run.toml": RUN_TOML, "task.py": TASK_PY}
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     return [folder / name for name in texts]
 
 
-def _csv_task(folder: Path, data: Path, label: str) -> str:
-    from phalanx.tables import schema as schemas
-    from phalanx.tables import sheet as sheets
-    from phalanx.tables.cells import Numbers
-
-    schema = schemas.infer(Numbers(sheets.read(data, [label]), None), TaskSection(label=label))
-    return CSV_TASK.format(
-        data=_toml(os.path.relpath(data.resolve(), folder.resolve())),
-        label=_toml(label),
-        target=_column(schema.label),
-        columns="\n".join(f"{_toml(name)} = {_column(column)}" for name, column in schema.columns.items()),
-    )
-
-
-def _column(column: Column) -> str:
-    keys = {"categories"} if column.categories else {"mean", "scale", *(["missing"] if column.missing else [])}
-    return f"{{ {', '.join(f'{key} = {_toml(value)}' for key, value in column.model_dump(include=keys).items())} }}"
-
-
-def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _csv_run(folder: Path, source: Source) -> str:
+    survey = source.survey("self")
+    schema, table = draft.of_one(survey), survey.table
+    task = {"name": "csv", "data": os.path.relpath(source.path.resolve(), folder.resolve())}
+    task |= recipe.task(schema, table.label, table.time, table.event)
+    print(*columns.decisions(survey, schema), sep="\n")
+    whole = source.reading.model_dump(exclude_defaults=True)
+    document = {"seed": 0, **recipe.settings(schema), "network": {"nodes": 3}, "task": task | whole}
+    return writing.dumps(document, NOTES)

@@ -65,6 +65,8 @@ def _load(run: Run) -> datasets.Labelled:
     name = run.task.name
     if name not in datasets.NAMES:
         raise unknown("task.name", name, [*datasets.NAMES, "csv", "file.py:function"])
+    if run.task.model not in models.MODELS:
+        raise PhalanxError(f"task.model = {run.task.model!r} is for the csv task; use logistic, mlp or cnn")
     if run.task.options:
         raise PhalanxError(f"task.options go to your own function, and {name} takes none")
     return datasets.load(name, run.task.data, run.seed)

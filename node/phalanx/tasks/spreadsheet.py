@@ -1,24 +1,28 @@
 """The `csv` task."""
 
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, unknown
 from phalanx.learning.task import NodeInfo, Task
 from phalanx.run.config import Run
-from phalanx.run.task_section import Schema
-from phalanx.tables import schema as schemas
+from phalanx.run.task_section import Schema, TaskSection
+from phalanx.tables import draft, encoding, examples
 from phalanx.tables import sheet as sheets
-from phalanx.tables.cells import Numbers
-from phalanx.tasks import lots, models, partitions
+from phalanx.tables.cells import Cells
+from phalanx.tasks import lots, partitions
+from phalanx.tasks.blend import FOLDS, Blend
+from phalanx.tasks.goals import TwoClasses
 from phalanx.tasks.partitions import Rows
+from phalanx.tasks.table_model import BLENDS, TableModel
 
 log = logging.getLogger("phalanx")
 
@@ -27,12 +31,15 @@ INFERRED = (
     "ε does not cover this schema, which was worked out from the rows of %s, scales every row and goes into the "
     "model's file: %s. For the guarantee, state a [task.schema] that owes nothing to the rows."
 )
+OWN_UPDATE = {"lr", "momentum", "weight_decay"}
+"""A run file that states any of these gets the momentum SGD that they describe."""
+WARM_UP = 0.03
+MOST_REMARKS = 12
 
 
 @dataclass(frozen=True)
 class Table:
     schema: Schema
-    meaning: str
     inputs: Tensor
     targets: Tensor
     lots: NDArray[np.float64] | None
@@ -45,54 +52,103 @@ _TABLES: dict[tuple[Path, str], Table] = {}
 
 def build(run: Run, node: NodeInfo) -> Task:
     table = load(run, run.honest[node.index])
-    targets = table.targets
+    inputs, targets = table.inputs, table.targets
     train, test = _split_row_by_row(run, node, table) if run.privacy else _split_evenly(run, node, targets)
-    scale = table.schema.label.scale
-    return Task(
-        model=model(run.task.model, table.schema),
-        train=TensorDataset(table.inputs[train], targets[train]),
-        test=TensorDataset(table.inputs[test], targets[test]) if len(test) else None,
-        loss=nn.functional.cross_entropy if targets.ndim == 1 else nn.functional.mse_loss,
-        metrics={}
-        if targets.ndim == 1
-        else {
-            "rmse": lambda outputs, truth: scale * (outputs - truth).square().mean().sqrt(),
-            "r2": lambda outputs, truth: 1 - (outputs - truth).square().mean() / truth.var(correction=0),
-        },
-        about={"schema": table.schema.model_dump_json(), "model": run.task.model, "meaning": table.meaning},
+    # Under privacy each further weight adds noise, and a blend's candidates would share one budget.
+    plain = run.privacy and run.task.model in BLENDS
+    model = TableModel.new(run.task.model_copy(update={"model": "logistic"} if plain else {}), table.schema)
+    learnt = inputs[train]
+    if isinstance(model.module, Blend):
+        folds = np.empty(len(train), np.float32)
+        folds[_by_stratum(_strata(targets)[train], run.seed)] = np.arange(len(train)) % FOLDS
+        learnt = torch.cat([learnt, torch.from_numpy(folds)[:, None]], dim=1)
+    shifts = isinstance(model.goal, TwoClasses) and model.threshold()
+    task = Task(
+        model=model.module,
+        train=TensorDataset(learnt, targets[train]),
+        test=TensorDataset(inputs[test], targets[test]) if len(test) else None,
+        loss=model.goal.loss,
+        step=model.step if shifts or isinstance(model.module, Blend) else None,
+        metrics=model.goal.metrics(),
+        about=model.about(),
     )
+    return _tuned(task, run, encoding.width(table.schema))
 
 
-def model(kind: str, schema: Schema) -> nn.Module:
-    return models.MODELS[kind]((schemas.width(schema),), len(schema.label.categories or [None]))
+def _tuned(task: Task, run: Run, width: int) -> Task:
+    """With an optimiser and a schedule, unless the run file asks for its own update."""
+    if run.privacy or run.training.algorithm != "dsgd" or OWN_UPDATE & run.training.model_fields_set:
+        return task
+
+    def schedule(position: int) -> float:
+        done = min(1.0, (position + 0.5) / run.length)
+        return min(1.0, 0.1 + done / WARM_UP) * (0.01 + 0.99 * (1 + math.cos(math.pi * done)) / 2)
+
+    def optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            parameters, min(0.03 if run.task.model == "logistic" else 0.01, 0.2 / math.sqrt(width))
+        )
+
+    return replace(
+        task, optimizer=task.model.optimizer if isinstance(task.model, Blend) else optimizer, schedule=schedule
+    )
 
 
 def load(run: Run, name: str) -> Table:
     task = run.task
-    if not task.data or not task.label:
-        raise PhalanxError("the csv task needs task.data, the file, and task.label, the column to predict")
-    if _own_file(run) and not task.table:
-        raise PhalanxError(
-            "sites with files of their own must agree on a [task.schema]; `phalanx init --csv` drafts one"
-        )
+    _require_settings(run)
     path = Path(str(task.data).replace(OWN_FILE, name))
-    private_seed = run.seed if run.privacy else None
-    if (key := (path, repr((task, private_seed, path.exists() and path.stat().st_mtime_ns)))) not in _TABLES:
-        sheet = sheets.read(path, [task.label, *(task.table.columns if task.table else ())])
-        numbers = Numbers(sheet, task.decimal, private=bool(run.privacy))
-        schema = task.table or schemas.infer(numbers, task)
-        if sheets.fold(task.label) in map(sheets.fold, schema.columns):
-            raise PhalanxError(f"task.schema.columns must not include the label, {task.label!r}")
-        targets = schemas.targets(numbers, task.label, schema.label)
+    site = task.reading(name if _own_file(run) else None)
+    version = path.exists() and path.stat().st_mtime_ns
+    if (key := (path, repr((task, site, run.seed if run.privacy else None, version)))) not in _TABLES:
+        sheet = sheets.read(path, examples.columns(task, task.table, site), site)
+        cells = Cells(sheet, site, private=bool(run.privacy))
+        schema = encoding.bounded(task.table or _infer(cells, task))
+        found = examples.read(cells, schema, task, site)
+        for remark in found.remarks[:MOST_REMARKS]:
+            log.warning("%s", remark)
+        if (more := len(found.remarks) - MOST_REMARKS) > 0:
+            log.warning("%s: and %d more remarks like those", path.name, more)
         drawn = None
         if run.privacy:
             # Other columns may number the rows, and so change in all of them when one is removed.
-            used = [sheet.column(name) for name in sorted([task.label, *schema.columns], key=sheets.fold)]
+            used = map(found.sheet.column, sorted(examples.columns(task, schema, site), key=sheets.fold))
             drawn = lots.draw(zip(*used, strict=True), run.seed)
-        if run.privacy and not task.table:
-            log.warning(INFERRED, path.name, schema.model_dump_json(exclude_defaults=True))
-        _TABLES[key] = Table(schema, schemas.canonical(schema), schemas.features(numbers, schema), targets, drawn)
+        _TABLES[key] = Table(schema, torch.from_numpy(found.inputs), torch.from_numpy(found.targets), drawn)
     return _TABLES[key]
+
+
+def _require_settings(run: Run) -> None:
+    task = run.task
+    if not task.label:
+        raise PhalanxError("the csv task needs task.label, the column to predict")
+    if not task.data and run.on_site:
+        raise PhalanxError("name this site's file with --data FILE")
+    if not task.data:
+        raise PhalanxError(
+            "the csv task needs task.data, the file, where {name} stands for each site's name. "
+            "To use one site's own file, give --as NAME and --data FILE"
+        )
+    if _own_file(run) and not task.table:
+        raise PhalanxError(
+            "sites with files of their own must agree on a [task.schema]; `phalanx assemble` makes one from their cards"
+        )
+    if task.time and run.privacy:
+        raise PhalanxError("[privacy] rules out task.time, because Cox's loss compares one row with others")
+    if run.peers and (strangers := task.sites.keys() - set(run.members)):
+        raise unknown("site in task.sites", min(strangers), run.members)
+
+
+def _infer(cells: Cells, task: TaskSection) -> Schema:
+    schema, survey = draft.infer(cells, task)
+    for name, each in survey.table.columns.items():
+        if each.kind == "unused" and name not in task.ignore:
+            log.warning("%s: leaving out %r: %s", cells.sheet.path.name, name, survey.reasons[name])
+    for warning in survey.warnings:
+        log.warning("%s", warning)
+    if cells.private:
+        log.warning(INFERRED, cells.sheet.path.name, schema.model_dump_json(exclude_defaults=True))
+    return schema
 
 
 def _own_file(run: Run) -> bool:
@@ -101,12 +157,7 @@ def _own_file(run: Run) -> bool:
 
 def _split_evenly(run: Run, node: NodeInfo, targets: Tensor) -> tuple[Rows, Rows]:
     """The node's training rows and the test rows, each with its share of every class."""
-    # Numbers are stratified and partitioned by their tenth of the range of ranks.
-    strata = (
-        targets.numpy()
-        if targets.ndim == 1
-        else targets[:, 0].argsort(stable=True).argsort().numpy() * 10 // len(targets)
-    )
+    strata = _strata(targets)
     held_out = _fifth(strata, run.seed)
     train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
     if not _own_file(run):
@@ -133,9 +184,22 @@ def _split_row_by_row(run: Run, node: NodeInfo, table: Table) -> tuple[Rows, Row
 
 def _fifth(strata: Rows, seed: int) -> NDArray[np.bool_]:
     """Every fifth row of each stratum, in a seeded order."""
-    shuffled = np.random.default_rng(seed).permutation(len(strata))
-    ordered = shuffled[strata[shuffled].argsort(kind="stable")]
+    ordered = _by_stratum(strata, seed)
     rank = np.arange(len(strata)) - strata[ordered].searchsorted(strata[ordered])
     held_out = np.zeros(len(strata), dtype=np.bool_)
     held_out[ordered[rank % 5 == 2]] = True
     return held_out
+
+
+def _by_stratum(strata: Rows, seed: int) -> Rows:
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    return shuffled[strata[shuffled].argsort(kind="stable")]
+
+
+def _strata(targets: Tensor) -> Rows:
+    """The classes, or whether the event happened, or a number's tenth of the range of ranks."""
+    if targets.ndim == 1:
+        return targets.numpy()
+    if targets.shape[1] == 2:
+        return targets[:, 1].long().numpy()
+    return targets[:, 0].argsort(stable=True).argsort().numpy() * 10 // len(targets)
