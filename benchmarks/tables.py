@@ -65,7 +65,8 @@ def pooled(run: Run) -> tuple[float, float]:
 def _score(model: Any, tests: Tensor, truth: Tensor) -> float:
     if len(getattr(model, "classes_", ())) == 2:
         return float(metrics.roc_auc_score(truth, model.predict_proba(tests.numpy())[:, 1]))
-    return float(model.score(tests.numpy(), truth.numpy().ravel()))
+    measure = metrics.r2_score if truth.ndim == 2 else metrics.accuracy_score
+    return float(measure(truth.numpy().ravel(), model.predict(tests.numpy())))
 
 
 def _cox(inputs: Tensor, targets: Tensor) -> Tensor:

@@ -33,6 +33,15 @@ def places(schema: Schema) -> dict[str, slice]:
     return found
 
 
+def means(schema: Schema) -> NDArray[np.float32]:
+    """About the mean of each input."""
+    found = np.zeros(width(schema), np.float32)
+    for name, place in places(schema).items():
+        shares = schema.columns[name].shares or []
+        found[place.start : place.start + len(shares)] = shares
+    return found
+
+
 def bounded(schema: Schema) -> Schema:
     """The schema with a range for every number that has a scale."""
 

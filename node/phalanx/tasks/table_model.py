@@ -70,7 +70,7 @@ class TableModel:
         if self.task.threshold:
             return goals.logit(self.task.threshold)
         if isinstance(module, Blend):
-            return module.threshold().item()
+            return module.threshold()
         return goals.logit(self.goal.share) if self.goal.rare else 0.0
 
     def decide(self, outputs: Tensor, module: nn.Module | None = None) -> Tensor:
