@@ -24,12 +24,11 @@ from phalanx.tables.reconcile import Answers, Joint
 from phalanx.transport import identity
 
 STEPS = 1000
-NOTES = {
+NOTES = recipe.NOTES | {
     "": (
         "Every site runs this same file, with its keys/ beside it:  phalanx run FILE --as NAME --data ROWS\n"
         "To see that all have the same, compare what `phalanx fingerprint FILE` prints."
     ),
-    "steps": "At each site. Phalanx chooses how often to exchange, from the links that it finds.",
     "task.schema": "Drafted from the cards. It goes into the model's file, and [privacy] does not cover it.",
     "task.sites": "How each site's file differs from the schema.",
 }

@@ -51,12 +51,10 @@ def build(node: phalanx.NodeInfo, hidden: int) -> phalanx.Task:
     )
 '''
 
-NOTES = {
+NOTES = recipe.NOTES | {
     "": "Try it on this machine:  phalanx check run.toml && phalanx cluster run.toml",
-    "steps": "At each site. Phalanx chooses how often to exchange, from the links that it finds.",
     "network": "For real sites, start from `phalanx card` and `phalanx assemble`.",
     "task.data": "On this machine the nodes share it out. A real site names its own file with --data.",
-    "task.model": 'Or "linear", whose coefficients can be read.',
     "task.schema": (
         "Every site must use this same schema. It was drafted from your file, and gives away your categories and\n"
         "rounded figures of your numbers, so read it before you share it.\n"

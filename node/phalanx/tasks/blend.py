@@ -26,6 +26,8 @@ CUT_GAIN = 3.0
 """The threshold may have to move by several units of log odds, which Adam's small steps would not reach."""
 MOST_WEIGHTS = 100_000
 """Where one linear model has more weights than this, there are fewer candidates."""
+NARROW = 100
+"""With more inputs than this, rates fall in proportion."""
 LASSO = 1
 """The place of the lasso among the linear candidates."""
 RATE, NETWORK_RATE = 0.03, 0.006
@@ -35,9 +37,14 @@ DROPOUT = 0.25
 
 
 class Candidates(nn.Module):
-    """Linear models of the same inputs. Each has a ridge and a lasso penalty, given for the sum over all rows."""
+    """Linear models of the same inputs. Each has a ridge and a lasso penalty, given for the sum over all rows.
+
+    Among many inputs, ridge gives all of them small weights, and lasso gives a few of them large ones. A candidate
+    with a strong ridge therefore moves at a slower pace, which also keeps it steady where the inputs are correlated.
+    """
 
     penalties: Tensor
+    paces: Tensor
 
     def __init__(self, inputs: int, outputs: int, penalties: Sequence[tuple[float, float]]) -> None:
         super().__init__()
@@ -46,15 +53,21 @@ class Candidates(nn.Module):
         self.bias = nn.Parameter(torch.zeros(math.prod(self.shape), 1))
         each = torch.tensor(penalties).repeat_interleave(FOLDS * outputs, 0)
         self.register_buffer("penalties", each, persistent=False)
+        paces = (NARROW / inputs) ** (each[:, :1] / 20).clamp(max=1)
+        self.register_buffer("paces", paces.clamp(max=1), persistent=False)
+
+    def slopes(self) -> Tensor:
+        return self.weight * self.paces
 
     def forward(self, inputs: Tensor) -> Tensor:
         """From (inputs, rows) to (candidates, folds, outputs, rows)."""
-        return torch.addmm(self.bias, self.weight, inputs).view(*self.shape, -1)
+        return torch.addcmul(self.bias, self.paces, self.weight @ inputs).view(*self.shape, -1)
 
     def penalty(self, noise: float) -> Tensor:
         """A stand-in that has the penalty's gradient, and costs less to work out."""
-        fixed, (ridge, lasso) = self.weight.detach(), self.penalties.T[..., None]
-        return (self.weight * (noise * ridge * fixed + math.sqrt(noise) * lasso * fixed.sign())).sum()
+        slopes, (ridge, lasso) = self.slopes(), self.penalties.T[..., None]
+        fixed = slopes.detach()
+        return (slopes * (noise * ridge * fixed + math.sqrt(noise) * lasso * fixed.sign())).sum()
 
     def rate(self) -> float:
         return RATE * min(1.0, 5 / math.sqrt(self.weight.shape[1]))
@@ -84,7 +97,7 @@ class Networks(nn.Module):
         return hidden[None]
 
     def rate(self) -> float:
-        return NETWORK_RATE * min(1.0, 16 / math.sqrt(self.weights[0].shape[2]))
+        return NETWORK_RATE * min(1.0, 3 * NARROW / self.weights[0].shape[2])
 
 
 class Blend(nn.Module):
@@ -160,7 +173,7 @@ class Blend(nn.Module):
             bent = self.bends(plain)
             # Like trees, these candidates level off beyond the usual values, where slopes that add up would overshoot.
             # A column that explains most of the label by itself is followed all the way.
-            slopes = self.linear.weight.detach().unflatten(0, self.linear.shape)[LASSO]
+            slopes = self.linear.slopes().detach().unflatten(0, self.linear.shape)[LASSO]
             tails = (slopes * (4 * slopes.square().square()).clamp(max=1)) @ (plain - bent[: self.width])
             scores += [self.additive(bent) + tails] if self.additive else []
             scores.append(self.networks(bent, seen) + tails)

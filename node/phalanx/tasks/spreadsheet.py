@@ -34,6 +34,8 @@ INFERRED = (
 OWN_UPDATE = {"lr", "momentum", "weight_decay"}
 """A run file that states any of these gets the momentum SGD that they describe."""
 WARM_UP = 0.03
+WIDE = 500
+"""With this many inputs the noise of each step is large, so more of the run is spent on letting it settle."""
 MOST_REMARKS = 12
 
 
@@ -51,6 +53,8 @@ _TABLES: dict[tuple[Path, str], Table] = {}
 
 
 def build(run: Run, node: NodeInfo) -> Task:
+    # These models gain nothing from threads, which on a busy machine make each step a hundred times as slow.
+    torch.set_num_threads(1)
     table = load(run, run.honest[node.index])
     inputs, targets = table.inputs, table.targets
     train, test = _split_row_by_row(run, node, table) if run.privacy else _split_evenly(run, node, targets)
@@ -82,7 +86,7 @@ def _tuned(task: Task, run: Run, width: int) -> Task:
 
     def schedule(position: int) -> float:
         done = min(1.0, (position + 0.5) / run.length)
-        return min(1.0, 0.1 + done / WARM_UP) * (0.01 + 0.99 * (1 + math.cos(math.pi * done)) / 2)
+        return min(1.0, 0.1 + done / WARM_UP) * math.cos(math.pi / 2 * min(done, 0.999)) ** (2 if width < WIDE else 4)
 
     def optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
