@@ -7,11 +7,13 @@ import pytest
 
 from phalanx import PhalanxError, tasks
 from phalanx.commands import check
+from phalanx.commands.columns import Source
 from phalanx.commands.init import init
 from phalanx.run import runfile
 from phalanx.run.config import Run
+from phalanx.tables.summary import Wishes
 
-COLUMNS = {"dose": {"mean": 50, "scale": 30}, "smoker": {"categories": ["no", "yes"]}}
+COLUMNS = {"dose": {"mean": 50, "scale": 300_000}, "smoker": {"categories": ["no", "yes"]}}
 CLASSES, NUMBER = {"categories": ["0", "1", "2"]}, {"mean": 1, "scale": 1}
 
 
@@ -66,7 +68,7 @@ def test_a_schema_from_the_rows_is_shown_as_not_covered_before_training(tmp_path
 
 def test_a_schema_that_init_drafted_is_shown_as_not_covered(tmp_path):
     run_of(tmp_path / "rows.csv", rows())
-    [path] = init(tmp_path, tmp_path / "rows.csv", "grade")
+    [path] = init(tmp_path, Source(tmp_path / "rows.csv", Wishes("grade")))
     run = runfile.load(path, ["privacy.epsilon=3"])
     assert "[privacy] does not cover it" in path.read_text() and "batch_size" not in run.training.model_fields_set
     assert any("ε does not cover" in line and "the schema" in line for line in check.tasks_agree(run))
@@ -77,3 +79,9 @@ def test_one_row_may_not_settle_how_the_others_are_read(tmp_path):
     with pytest.raises(PhalanxError, match=r"'1\.250' reads two ways.*task\.decimal"):
         tasks.preload(run_of(tmp_path / "rows.csv", lines))
     tasks.preload(run_of(tmp_path / "rows.csv", lines, decimal=","))
+
+
+def test_a_row_that_is_skipped_or_far_out_changes_no_other(tmp_path):
+    lines, odd = rows(300), ["1e20,no,1", "5,ex,2", "7,no,", "9,no,8"]
+    whole, less = (places(run_of(tmp_path / f"{len(each)}.csv", each).at_site(None)) for each in (odd + lines, lines))
+    assert ((whole - less).total(), (less - whole).total()) == (2, 0)

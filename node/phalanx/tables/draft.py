@@ -101,10 +101,10 @@ def _knots(parts: Sequence[Part], weights: Sequence[float], low: float, high: fl
     for weight, (_, each) in zip(weights, parts, strict=True):
         for value in (values := each.groups or list(map(float, each.shares))):
             mass[value] = mass.get(value, 0.0) + weight / len(values)
-    knots = sorted(mass)
+    knots = sorted(value for value in mass if low <= value <= high)
     if len(knots) > GROUPS:
-        below = np.cumsum([mass[value] for value in knots]) / sum(mass.values())
-        knots = [knots[place] for place in below.searchsorted((np.arange(GROUPS) + 0.5) / GROUPS)]
+        below = np.cumsum([mass[value] for value in knots])
+        knots = [knots[place] for place in below.searchsorted(below[-1] * (np.arange(GROUPS) + 0.5) / GROUPS)]
     if any(each.groups for _, each in parts):
         knots += [low, high]
     return sorted(set(knots)) if len(set(knots)) > 2 else []

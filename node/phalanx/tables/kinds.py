@@ -79,7 +79,8 @@ def judge(cells: Cells, column: pl.Series, least: int) -> tuple[Kind, str]:
         return _text(cells, column, name, least, "codes")
     if whole and distinct > 2 and KEY.fullmatch(name):
         return _text(cells, column, name, least, "codes")
-    return ("category", "") if odd and distinct <= FEW and share < 0.95 else ("number", "")
+    # Such as 1, 2, 3 and "more".
+    return "category" if distinct <= FEW and max(odd.values(), default=0) >= max(2, least) else "number", ""
 
 
 def _mostly_dates(column: pl.Series) -> bool:

@@ -55,7 +55,7 @@ class Sheet:
         """A sentence about the first cell for which `bad` is true."""
         first, count = int(bad.argmax()), int(bad.sum())
         where = f"{self.path}, row {self.rows[first]}, column {self.headers[column.name]!r}"
-        return f"{where}: {column[first][:60]!r}{f' (and {count - 1:,} more cells)' * (count > 1)} {cause}"
+        return f"{where}: {column[first][:60]!r} {cause}{f' ({count - 1:,} more cells are like it)' * (count > 1)}"
 
     def refuse(self, column: pl.Series, bad: Mask, cause: str) -> None:
         if bad.any():

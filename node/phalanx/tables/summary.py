@@ -56,6 +56,10 @@ class Summary(Section):
     def _consistent(self) -> Self:
         if self.kind in ("number", "date") and not (self.range and self.range[0] <= self.range[1]):
             raise ValueError("a number or a date needs a `range` from low to high")
+        if any(abs(each - self.mean) > 1000 * self.spread for each in (*(self.range or ()), *self.groups)):
+            raise ValueError("its `range` or `groups` lie farther from the `mean` than its `spread` allows")
+        if self.kind == "date" and not (abs(self.mean) < 10_000 and self.spread < 10_000):
+            raise ValueError("a date's figures are years")
         if self.kind == "number" and not all(re.fullmatch(r"-?\d{1,30}(\.\d{1,30})?", each) for each in self.shares):
             raise ValueError("a number's `shares` are those of numbers")
         if sum(self.shares.values()) > 1.1:
