@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn import ensemble, linear_model, metrics
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from torch import Tensor
 
 from phalanx import tasks

@@ -10,7 +10,7 @@ import pytest
 from phalanx import PhalanxError, tasks
 from phalanx.daemon import site
 from phalanx.run import runfile
-from tests.sheets import card, command, patients
+from tests.sheets import card, command, patients, predicted
 
 ADDRESS = "--address", "127.0.0.1:7001"
 
@@ -70,7 +70,7 @@ def test_the_run_file_is_self_contained_and_has_the_weights():
     assert command("fingerprint", "run.toml").strip() != before
 
 
-def test_a_site_that_writes_its_file_in_its_own_way_gets_the_same_tensors(capsys):
+def test_a_site_that_writes_its_file_in_its_own_way_gets_the_same_tensors():
     assemble()
     expected = task_at("c").train.tensors
     Path("run.toml").unlink()
@@ -85,6 +85,16 @@ def test_a_site_that_writes_its_file_in_its_own_way_gets_the_same_tensors(capsys
     assert "'Y' at c is read as 'yes'" in said and "'1' at c is read as 'yes'" in said
     inputs, targets = task_at("c").train.tensors
     assert targets.equal(expected[1]) and inputs.allclose(expected[0], atol=0.1)
+
+    command("simulate", "run.toml", "--set", "task.data={name}.csv", "--set", "steps=9", "--out", "out")
+    patients(100, 3).write_csv("usual.csv")
+    usual, own = (
+        [float(row["probability of yes"]) for row in predicted("out", file, "--as", name)]
+        for file, name in (("usual.csv", "a"), ("c.csv", "c"))
+    )
+    assert own == pytest.approx(usual, abs=1e-5)
+    with pytest.raises(PhalanxError, match="--as NAME"):
+        predicted("out", "usual.csv")
 
 
 def test_placeholders_and_missing_columns_are_flagged_and_count_as_missing():

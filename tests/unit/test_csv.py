@@ -57,6 +57,7 @@ def test_the_clean_file_is_encoded_as_documented(encode):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("61.5", "<61.5").replace("1080.25", "≥ 1080.25"),
+        CLEAN.replace("61.5", "6\N{FULLWIDTH DIGIT ONE}.5"),
         CLEAN.replace("outcome\n", "outcome\nyears,(kg),,\n"),
         CLEAN + "Total,1231.75,,\nMean,410.6,,\nSource: the ward's own records\n",
         CLEAN + "70,75,no,\n71,76,no,NA\n",
@@ -200,6 +201,10 @@ def test_a_date_is_the_same_however_it_is_written(encode, form):
         return "visit date;outcome\n" + "".join(f"{date(2020 + n, n, 9 * n):{form}};{n % 2}\n" for n in (1, 2, 3))
 
     assert encode(written(form)) == encode(written("%Y-%m-%d"))
+
+
+def test_a_spreadsheets_day_numbers_are_dates(encode):
+    assert encode("date,outcome\n45372,a\n45000,b\n") == encode("date,outcome\n2024-03-21,a\n2023-03-15,b\n")
 
 
 def test_values_far_outside_the_schema_are_named_and_set_aside(encode):

@@ -75,7 +75,7 @@ def assemble(paths: Sequence[Path], out: Path, overrides: Sequence[str], answers
 def fingerprint(path: Path) -> str:
     """Of what the file says, so that comments, spacing and line endings do not count. 96 bits."""
     run, document = runfile.load(path), _document(path)
-    listed = [identity.certificate(each).tbs_certificate_bytes.hex() for each in (*run.peers, *run.relays)]
+    listed = [identity.certificate(each).tbs_certificate_bytes.hex() for each in run.peers + run.relays]
     digest = hashlib.sha256(json.dumps([document, listed], sort_keys=True, default=str).encode()).hexdigest()
     return " ".join(digest[start : start + 4] for start in range(0, 24, 4))
 
@@ -137,7 +137,7 @@ def _add_task(
     readings = {}
     for card in sites:
         own = joint.sites[card.name] | {"lacks": joint.lacks(card.name, sorted(used))}
-        if differences := SiteReading(**card.reading.model_dump(), **own).model_dump(exclude_defaults=True):
+        if differences := SiteReading.model_validate(card.reading.model_dump() | own).model_dump(exclude_defaults=True):
             readings[card.name] = differences
     document["task"] = earlier | task | {"sites": readings} | {"model": earlier.get("model", task["model"])}
     if not readings:

@@ -17,14 +17,10 @@ def lines(sites: Sequence[Card], joint: Joint | None) -> Iterator[str]:
     rows = [["", *(card.name for card in sites)], ["address", *(card.address or "only dials" for card in sites)]]
     if total:
         rows.append(["rows", *(f"{card.rows:,} ({(card.rows or 0) / total:.0%})" for card in sites)])
-    used = (
-        [name for name, held in joint.told.items() if any(each.kind != "unused" for each in held.values())]
-        if joint
-        else []
-    )
-    for name in used[:MOST_COLUMNS] if joint else ():
-        assert joint
-        rows += _rows(name, [joint.told[name].get(card.name) for card in sites])
+    told = joint.told if joint else {}
+    used = [name for name, held in told.items() if any(each.kind != "unused" for each in held.values())]
+    for name in used[:MOST_COLUMNS]:
+        rows += _rows(name, [told[name].get(card.name) for card in sites])
     cells = [[shown(cell)[:WIDEST] for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:

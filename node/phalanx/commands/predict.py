@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from phalanx.commands.models import locate, origin
 from phalanx.errors import PhalanxError
 from phalanx.run.task_section import Reading
 from phalanx.run.writing import shown
-from phalanx.tasks import predictions
+from phalanx.tasks import explanation, predictions
 from phalanx.tasks.table_model import TableModel
 
 MOST_LINES = {"importance": 15}
@@ -22,17 +23,26 @@ def load(source: Path, threshold: float | None = None) -> TableModel:
     return TableModel.load(path := locate(source), origin(path), threshold)
 
 
-def predict(source: Path, data: Path, reading: Reading, threshold: float | None = None) -> str:
-    return predictions.predict(load(source, threshold), data, reading)
+def explain(source: Path) -> dict[str, Any] | None:
+    """For the report: what a model of the csv task has learnt. None if `source` holds no such model."""
+    try:
+        model = load(source)
+    except PhalanxError:
+        return None
+    importance = dict(islice(explanation.importance(model).items(), MOST_LINES["importance"]))
+    coefficients = {
+        title: dict(islice(terms.items(), MOST_TERMS)) for title, terms in explanation.coefficients(model).items()
+    }
+    return {"importance": importance, "coefficients": coefficients, **predictions.decision(model)}
 
 
 def evaluate(
-    source: Path, data: Path, reading: Reading, label: str | None, threshold: float | None, as_json: bool
+    model: TableModel, data: Path, reading: Reading, site: str | None, label: str | None, as_json: bool
 ) -> str:
-    model = load(source, threshold)
     if not (label := label or model.task.label):
         raise PhalanxError("this model's file does not name its label; give the column with --label")
-    figures = predictions.evaluate(replace(model, task=model.task.model_copy(update={"label": label})), data, reading)
+    model = replace(model, task=model.task.model_copy(update={"label": label}))
+    figures = predictions.evaluate(model, data, reading, site)
     return json.dumps(_finite(figures), indent=2) if as_json else "\n".join(_lines(figures, ""))
 
 

@@ -39,6 +39,9 @@ Dates = Annotated[
 Header = Annotated[str | None, typer.Option(metavar="A,B,C", help="The columns' names, for a file with no header.")]
 NoHeader = Annotated[bool, typer.Option("--no-header", help='Call the columns "column 1", "column 2" and so on.')]
 Worksheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook, if several would do.")]
+WhoseFile = Annotated[
+    str | None, typer.Option("--as", metavar="NAME", help="Read the file with this site's names, units and options.")
+]
 Threshold = Annotated[
     float | None, typer.Option(help="The probability from which the rarer of two classes is predicted.")
 ]
@@ -145,6 +148,7 @@ def predict(
     data: Annotated[Path, typer.Argument(metavar="ROWS.csv", help="The rows to score. They need no label.")],
     out: Annotated[Path | None, typer.Option(help="The CSV file to write. Default: standard output.")] = None,
     threshold: Threshold = None,
+    site: WhoseFile = None,
     missing: Missing = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
@@ -156,17 +160,18 @@ def predict(
     """Score a CSV, xlsx or Parquet file with a model of the csv task."""
     reading = _reading(locals())
 
-    from phalanx.commands.predict import predict
+    from phalanx.commands.predict import load
     from phalanx.store import files
+    from phalanx.tasks.predictions import predict
 
     if out is None:
-        sys.stdout.buffer.write(predict(source, data, reading, threshold).encode())
+        sys.stdout.buffer.write(predict(load(source, threshold), data, reading, site).encode())
         return
     if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
         raise PhalanxError(f"predictions are written as CSV, so name the file {out.with_suffix('.csv')}")
     files.refuse_to_replace(out)
     with files.replacing(out) as scratch:
-        scratch.write_text(predict(source, data, reading, threshold), encoding="utf-8")
+        scratch.write_text(predict(load(source, threshold), data, reading, site), encoding="utf-8")
 
 
 @app.command()
@@ -175,6 +180,7 @@ def evaluate(
     data: Annotated[Path, typer.Argument(metavar="ROWS.csv", help="The rows to score, with their labels.")],
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label, if it has another name here.")] = None,
     threshold: Threshold = None,
+    site: WhoseFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     missing: Missing = None,
     encoding: Encoding = None,
@@ -187,9 +193,9 @@ def evaluate(
     """Say how good a model of the csv task is on a labelled file, and which columns matter."""
     reading = _reading(locals())
 
-    from phalanx.commands.predict import evaluate
+    from phalanx.commands.predict import evaluate, load
 
-    sys.stdout.buffer.write(f"{evaluate(source, data, reading, label, threshold, as_json)}\n".encode())
+    sys.stdout.buffer.write(f"{evaluate(load(source, threshold), data, reading, site, label, as_json)}\n".encode())
 
 
 def _reading(options: dict[str, Any]) -> "Reading":
@@ -197,7 +203,7 @@ def _reading(options: dict[str, Any]) -> "Reading":
 
     header = options["header"].split(",") if options["header"] else [] if options["no_header"] else None
     given = {key: options[key] for key in Reading.model_fields} | {"header": header}
-    return Reading(**{key: value for key, value in given.items() if value is not None})
+    return Reading.model_validate({key: value for key, value in given.items() if value is not None})
 
 
 def _source(flag: str, path: Path | None, options: dict[str, Any]) -> "columns.Source | None":

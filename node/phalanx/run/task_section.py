@@ -124,4 +124,6 @@ class TaskSection(Reading):
         """What this section says of all files, overruled by what it says of this site's."""
         own = self.sites.get(site or "", SiteReading()).model_dump(exclude_defaults=True)
         missing = [*self.missing, *own.get("missing", ())]
-        return SiteReading(**self.model_dump(include=set(Reading.model_fields)) | own | {"missing": missing})
+        return SiteReading.model_validate(
+            self.model_dump(include=set(Reading.model_fields)) | own | {"missing": missing}
+        )

@@ -23,6 +23,9 @@ MISSING_NUMBER = [
     *("none", "-", "--", "–", "—", ".", "..", "<na>", "nat", "n.a.", "nd", "n.d.", "unknown", "missing", "not done"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\\n", "inf", "-inf"),
 ]
+NARROW = list("0123456789.,+-%")
+WIDE = [chr(ord(each) + 0xFEE0) for each in NARROW]
+"""As Chinese and Japanese keyboards type them."""
 BLOCK = 500_000
 """Short columns are read together, up to this many cells, since each call to the table library has a fixed cost."""
 WAY_PAST = (
@@ -96,7 +99,12 @@ def among(text: pl.Series, folded: Collection[str]) -> Mask:
 
 def _tidy(text: pl.Series) -> pl.Series:
     """A value beyond an instrument's limit, such as <0.5, counts as the limit."""
-    text = text.str.to_lowercase().str.replace_all(r"\s*[$€£¥]\s*", "").str.replace(r"\s+%", "%")
+    text = (
+        text.str.replace_many(WIDE, NARROW)
+        .str.to_lowercase()
+        .str.replace_all(r"\s*[$€£¥]\s*", "")
+        .str.replace(r"\s+%", "%")
+    )
     text = text.str.replace_all(r"\s", " ").str.replace(r"^(?:[<>]=?|[≤≥~']) ?([-+−.,0-9])", "$1")
     text = text.str.replace_many(["−", "\N{RIGHT SINGLE QUOTATION MARK}"], ["-", "'"])
     return text.str.replace(r"^\((.+)\)$", "-$1")
@@ -130,13 +138,22 @@ class Cells:
             block = self.sheet.cells[:, first : first + together].get_columns()
             parts = parse(pl.concat(block, rechunk=True), self._missing)
             for index, each in enumerate(block):
-                self._parsed[each.name] = Parsed(*(part.reshape(len(block), -1)[index] for part in parts))  # type: ignore[arg-type]
+                self._parsed[each.name] = Parsed(*(part.reshape(len(block), -1)[index] for part in parts))
         return self._parsed[column.name]
 
     def share(self, column: pl.Series) -> float:
         """The share of the cells that are not missing which could be numbers."""
         parsed = self.parsed(column)
         return int(np.count_nonzero(parsed.numeric)) / max(1, int(np.count_nonzero(~parsed.blank)))
+
+    def likely(self, column: pl.Series) -> Values:
+        """The cells that could be numbers, with no complaint about the others or about the decimal mark."""
+        parsed = self.parsed(column)
+        values = np.where(np.isnan(parsed.point), parsed.comma, parsed.point)
+        if (np.abs(parsed.point - parsed.comma) > 0).any() and not parsed.votes()[0]:
+            mark = self.reading.decimal or ".,"[int(self._votes.argmax())]
+            values = parsed.comma if mark == "," else values
+        return values[~np.isnan(values)]
 
     def numbers(self, column: pl.Series, placeholders: Collection[float | str] = ()) -> Values:
         """Raises PhalanxError for a cell that is no number."""

@@ -35,6 +35,8 @@ PARTS = [
     *("hour, sine", "hour, cosine", "half day, sine"),
 ]
 """The inputs that `cycles` gives."""
+DAY_NUMBER, DAY_OF_1970 = r"^[1-5][0-9]{4}(?:[.,][0-9]+)?$", 25_569
+"""A spreadsheet counts days from 1900, and saves that number if a date's cell loses its format."""
 YEAR_DAYS = 365.2425
 SET_ORDER = 'set task.dates or --dates to "dmy" or "mdy"'
 
@@ -46,6 +48,8 @@ def is_date(cell: str) -> bool:
 def read(sheet: Sheet, column: pl.Series, present: Mask, order: str | None, private: bool) -> Days:
     """Days since 1970 by the clock on the wall, with NaN where a cell is not `present`."""
     text, days = column.str.to_lowercase(), np.full(len(column), np.nan)
+    if (counted := present & text.str.contains(DAY_NUMBER).to_numpy()).any():
+        days[counted] = text.filter(counted).str.replace(",", ".").cast(pl.Float64).to_numpy() - DAY_OF_1970
     for form in FORMS:
         if not (left := np.flatnonzero(present & np.isnan(days))).size:
             break

@@ -27,6 +27,7 @@ CODE = re.compile(
     r"(.* )?(zip|zipcode|postcode|postal|plz|fips|icd|cpt|drg|naics|sic|mcc|diag|dx|diagnosis|code)( ?\d+)?"
     r"|(zip|postal|icd) .*"
 )
+DATED = re.compile(r"\b(date|datum|fecha|dob)\b")
 FEW = 10
 """A column with no more values than this is never an identifier."""
 ENOUGH = 20
@@ -63,17 +64,19 @@ def judge(cells: Cells, column: pl.Series, least: int) -> tuple[Kind, str]:
         return "date", ""
     if share <= 0.5:
         return _text(cells, column, name, least, "")
-    values = np.where(np.isnan(parsed.point), parsed.comma, parsed.point)[parsed.numeric]
+    values = cells.likely(column)
     odd = strays(cells, column)
     coded = [cell for cell in odd if re.search(r"\d", cell)]
     # One or two such cells are slips of the finger, which the reader will point at.
     if sum(odd[cell] for cell in coded) > max(2, len(values) / 100):
         return _text(cells, column, name, least, "codes")
     distinct, whole = len(np.unique(values)), bool((values == values.round()).all())
-    if whole and (reason := _identifies(values, distinct, name)):
-        return "unused", reason
     if whole and _compact_dates(values, name):
         return "date", ""
+    if not odd and _day_numbers(values, name):
+        return "date", "a spreadsheet's day numbers"
+    if whole and (reason := _identifies(values, distinct, name)):
+        return "unused", reason
     padded = whole and parsed.padded.any() and values.max() >= 1000
     if distinct > 2 and (padded or (CODE.fullmatch(name) and (whole or distinct < len(values) / 2))):
         return _text(cells, column, name, least, "codes")
@@ -94,8 +97,22 @@ def _compact_dates(values: Values, name: str) -> bool:
         return False
     month, day = values // 100 % 100, values % 100
     return bool(((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)).all()) and (
-        len(values) >= ENOUGH or "date" in name
+        len(values) >= ENOUGH or bool(DATED.search(name))
     )
+
+
+def _day_numbers(values: Values, name: str) -> bool:
+    """Such as 45372. Unless the name says so, they must lie in the years 2009 to 2031, and not count the rows."""
+    if DATED.search(name):
+        return bool(10_000 <= values.min() <= values.max() < 60_000)
+    whole = (values == values.round()).all() and len(np.unique(values)) >= ENOUGH
+    if (
+        not whole
+        or any(each.fullmatch(name) for each in (CODE, KEY, COUNTER, PERSON))
+        or (np.diff(values) >= 0).mean() > 0.98
+    ):
+        return False
+    return bool(40_000 <= values.min() <= values.max() < 48_000)
 
 
 def _identifies(values: Values, distinct: int, name: str) -> str | None:

@@ -5,7 +5,6 @@ from typing import Any
 from phalanx.run.task_section import Schema
 from phalanx.tables import draft
 
-
 NOTES = {
     "steps": "At each site. Phalanx chooses how often to exchange, from the links that it finds.",
     "training.outer_momentum": "Parts of this model settle within one round, and momentum would throw them off.",

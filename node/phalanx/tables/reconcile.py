@@ -158,14 +158,14 @@ class Joint:
                     names[own] = self._shared_name(site, own)
                     self.columns[names[own]][site] = each
             labels[site], times[site] = names[table.label], table.time and self._shared_name(site, table.time)
-        self.label, self.time = (Counter(each.values()).most_common(1)[0][0] for each in (labels, times))
-        assert self.label
+        self.label: str = Counter(labels.values()).most_common(1)[0][0]
+        self.time: str | None = Counter(times.values()).most_common(1)[0][0]
         for what, usual, given in ("label", self.label, labels), ("time", self.time, times):
-            for site, own in given.items():
-                if own != usual:
-                    same = _option("--rename", f"{own}={usual}")
-                    way = f"If they are the same, add {same}" if own and usual else "All cards need --time, or none"
-                    raise PhalanxError(f"{site}'s {what} is {own!r}, and the others' is {usual!r}. {way}")
+            for site, told in given.items():
+                if told != usual:
+                    same = _option("--rename", f"{told}={usual}")
+                    way = f"If they are the same, add {same}" if told and usual else "All cards need --time, or none"
+                    raise PhalanxError(f"{site}'s {what} is {told!r}, and the others' is {usual!r}. {way}")
         if len(events := {category(each.event): each.event for each in tables.values() if each.event}) > 1:
             raise PhalanxError(f"the cards name different events, {sorted(events)}; the sites must code it alike")
         self.event = next(iter(events.values()), None)

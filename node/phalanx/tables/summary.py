@@ -286,7 +286,7 @@ class _Teller:
         labels = (
             rows.codes(label, list(summary.shares)) if self._classes else cells.numbers(label, summary.placeholders)
         )
-        self._labels = np.nan_to_num(labels[self._order], nan=summary.mean)
+        self._labels = np.nan_to_num(labels[self._order], nan=summary.mean).astype(np.float64)
         self._by_chance = self._change(self._labels)
 
     def tells(self, values: Values) -> bool:

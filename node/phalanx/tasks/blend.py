@@ -67,7 +67,8 @@ class Candidates(nn.Module):
         """A stand-in that has the penalty's gradient, and costs less to work out."""
         slopes, (ridge, lasso) = self.slopes(), self.penalties.T[..., None]
         fixed = slopes.detach()
-        return (slopes * (noise * ridge * fixed + math.sqrt(noise) * lasso * fixed.sign())).sum()
+        penalty: Tensor = (slopes * (noise * ridge * fixed + math.sqrt(noise) * lasso * fixed.sign())).sum()
+        return penalty
 
     def rate(self) -> float:
         return RATE * min(1.0, 5 / math.sqrt(self.weight.shape[1]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, unknown
 from phalanx.run.task_section import Reading, SiteReading
 from phalanx.tables import asides, encoding, examples
 from phalanx.tables import sheet as sheets
@@ -23,14 +23,14 @@ log = logging.getLogger("phalanx")
 NUMBER = re.compile(r"[+-]?[0-9.,]+(e[+-]?[0-9]+)?%?", re.IGNORECASE)
 
 
-def predict(model: TableModel, data: Path, reading: Reading) -> str:
+def predict(model: TableModel, data: Path, reading: Reading, name: str | None = None) -> str:
     """The rows of `data` with the predictions added, as CSV text. A row that is not data gets none."""
-    site = _site(model, reading)
+    site = _site(model, reading, name)
     sheet = sheets.read(data, encoding.sources(model.schema, site), site)
     kept, remarks = asides.drop(sheet)
     encoder = encoding.Encoder(Cells(sheet.only(kept), site), model.schema, site)
     names, added = _cells(model, model.outputs(torch.from_numpy(encoder.features())), sheet.separator == ";")
-    if taken := [name for name in names if sheets.fold(name) in sheet.headers]:
+    if taken := [each for each in names if sheets.fold(each) in sheet.headers]:
         raise PhalanxError(f"{data} already has a column {taken[0]!r}")
     for remark in remarks + encoder.remarks:
         log.warning("%s", remark)
@@ -45,9 +45,9 @@ def predict(model: TableModel, data: Path, reading: Reading) -> str:
     return text.getvalue()
 
 
-def evaluate(model: TableModel, data: Path, reading: Reading) -> dict[str, object]:
+def evaluate(model: TableModel, data: Path, reading: Reading, name: str | None = None) -> dict[str, object]:
     """The model's figures on a labelled file, the leading ones first."""
-    site, goal = _site(model, reading), model.goal
+    site, goal = _site(model, reading, name), model.goal
     sheet = sheets.read(data, examples.columns(model.task, model.schema, site), site)
     found = examples.read(Cells(sheet, site), model.schema, model.task, site, keeps_far=True)
     for remark in found.remarks:
@@ -57,8 +57,7 @@ def evaluate(model: TableModel, data: Path, reading: Reading) -> dict[str, objec
     figures: dict[str, object] = {"rows": len(targets)}
     figures |= {name: metric(decided, targets) for name, metric in goal.metrics().items()}
     if isinstance(goal, TwoClasses):
-        figures |= {"class": (model.schema.label.categories or [])[goal.sought], "threshold": model.probability()}
-        figures["auroc"] = goal.auroc(outputs, targets)
+        figures |= {"auroc": goal.auroc(outputs, targets), **decision(model)}
     if isinstance(goal, Classes):
         right = (decided.argmax(dim=1) == targets).double()
         figures |= {"accuracy": float(right.mean()), "log loss": float(goal.loss(outputs, targets))}
@@ -70,13 +69,28 @@ def evaluate(model: TableModel, data: Path, reading: Reading) -> dict[str, objec
     return figures
 
 
+def decision(model: TableModel) -> dict[str, object]:
+    """With two classes: the one that is looked for, and the probability above which it is predicted."""
+    if not isinstance(model.goal, TwoClasses):
+        return {}
+    return {"class": (model.schema.label.categories or [])[model.goal.sought], "threshold": model.probability()}
+
+
 def as_text(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(cell) else cell
 
 
-def _site(model: TableModel, reading: Reading) -> SiteReading:
-    return SiteReading(**reading.model_dump() | {"missing": [*model.task.missing, *reading.missing]})
+def _site(model: TableModel, reading: Reading, name: str | None) -> SiteReading:
+    """How the file is read: as the options say, and otherwise as the site's file was in training."""
+    if name and name not in model.members:
+        raise unknown("site", name, model.members)
+    if not name and (converting := [site for site, each in model.task.sites.items() if each.convert]):
+        raise PhalanxError(
+            f"the sites' units differ ({converting[0]}'s are converted), so say whose this file has with --as NAME"
+        )
+    usual, given = model.task.reading(name), reading.model_dump(exclude_defaults=True)
+    return usual.model_copy(update=given | {"missing": [*usual.missing, *reading.missing]})
 
 
 def _cells(model: TableModel, outputs: torch.Tensor, commas: bool) -> tuple[list[str], Iterator[list[str]]]:

@@ -206,4 +206,4 @@ def _strata(targets: Tensor) -> Rows:
         return targets.numpy()
     if targets.shape[1] == 2:
         return targets[:, 1].long().numpy()
-    return targets[:, 0].argsort(stable=True).argsort().numpy() * 10 // len(targets)
+    return (targets[:, 0].argsort(stable=True).argsort() * 10 // len(targets)).numpy()

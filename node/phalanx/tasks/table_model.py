@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import torch
-from pydantic import ValidationError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -19,7 +18,7 @@ from phalanx.tasks.blend import Blend
 from phalanx.tasks.goals import Goal, TwoClasses
 
 BLENDS = ("auto", "linear")
-STORED = {"label", "time", "event", "threshold", "missing"}
+STORED = {"label", "time", "event", "threshold", "missing", "sites"}
 """The keys of [task] that a saved model needs, apart from its kind and its schema."""
 
 
@@ -29,6 +28,7 @@ class TableModel:
     schema: Schema
     goal: Goal
     module: nn.Module
+    members: Sequence[str] = ()
 
     @classmethod
     def new(cls, task: TaskSection, schema: Schema) -> Self:
@@ -51,9 +51,9 @@ class TableModel:
             task = TaskSection.model_validate({**keys, "model": about["model"]})
             model = cls.new(task, Schema.model_validate_json(about["schema"]))
             model.module.eval().load_state_dict(load_file(path))
-        except (KeyError, ValueError, ValidationError, RuntimeError):
+        except (KeyError, ValueError, TypeError, RuntimeError):
             raise PhalanxError(f"{path} is damaged, or from a later release: its tensors and header differ") from None
-        return model
+        return replace(model, members=[*about.get("members", "").split(), *task.sites])
 
     def about(self) -> dict[str, str]:
         return {
