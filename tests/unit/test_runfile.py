@@ -51,7 +51,7 @@ def test_members_have_one_order_however_the_peers_are_listed(load):
         ("[training]\nlr = -1", "training.lr = -1: should be greater than 0"),
         ("[training]\nlr = nan", "training.lr = nan: should be a finite number"),
         ("rounds = true", "rounds = True: should be a valid integer"),
-        ('[task]\nmodel = "resnet"', "'logistic', 'mlp' or 'cnn'"),
+        ('[task]\nmodel = "resnet"', "'logistic', 'mlp', 'cnn'"),
         ("[network]\ntopology = [[1]]", "network.topology should be a name"),
         ("[network]\nnodes = 1000000", "less than or equal to 1000"),
         ("task = 3", r"task should be a section"),
