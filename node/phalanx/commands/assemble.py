@@ -56,7 +56,7 @@ def assemble(paths: Sequence[Path], out: Path, overrides: Sequence[str], answers
         print(*comparison.lines(sites, None), sep="\n")
     for override in overrides:
         runfile._apply(override, document)
-    if "task" not in document:
+    if "name" not in document.get("task", {}):
         raise PhalanxError("these cards describe no sheet, so name the task, as in --set task.name=task.py:build")
     if before and document != earlier and document.get("revision", 0) == before.revision:
         document = {"revision": 0} | document | {"revision": before.revision + 1}
