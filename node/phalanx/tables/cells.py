@@ -183,10 +183,14 @@ class Cells:
         """The decimal mark: as the run file says, or as this column's cells show, or else the other columns'."""
         parsed, stored = self.parsed(column), self.sheet.separator is None
         doubtful = present & (parsed.point != parsed.comma)
-        if not doubtful.any() or (stored and not column.str.contains(",", literal=True).any()):
+        if not doubtful.any():
             return "."
-        if self.reading.decimal:
+        # A workbook's own numbers have a point, whatever its text has.
+        typed = stored and not column.str.contains(",", literal=True).any()
+        if self.reading.decimal and (self.private or not typed):
             return self.reading.decimal
+        if typed:
+            return "."
         if (votes := parsed.votes()).any() or (not stored and (votes := self._votes).any()):
             return ".,"[int(votes.argmax())]
         if self.sheet.separator != "," or column.str.contains(",", literal=True).any():
