@@ -43,7 +43,7 @@ WhoseFile = Annotated[
     str | None, typer.Option("--as", metavar="NAME", help="Read the file with this site's names, units and options.")
 ]
 Threshold = Annotated[
-    float | None, typer.Option(help="The probability from which the rarer of two classes is predicted.")
+    float | None, typer.Option(help="The probability above which a rare class, or else the second, is predicted.")
 ]
 
 

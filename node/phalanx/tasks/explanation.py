@@ -61,7 +61,7 @@ def coefficients(model: TableModel) -> dict[str, dict[str, float]]:
         terms |= {f"{name}: {part}": slope for part, slope in zip(more, own[1:], strict=True)}
     scale, mean = (schema.label.scale, schema.label.mean) if isinstance(model.goal, Number) else (1.0, 0.0)
     return {
-        title: {"(intercept)": float(base[index]) * scale + mean}
+        title: ({} if model.task.time else {"(intercept)": float(base[index]) * scale + mean})
         | {name: float(slope[index]) * scale for name, slope in terms.items()}
         for index, title in enumerate(_titles(model))
     }

@@ -78,11 +78,11 @@ class Classes(Goal):
 
 
 class TwoClasses(Classes):
-    """The class that is looked for is the rarer, or the second if the schema does not say."""
+    """The class that is looked for is a rare one, and otherwise the second, such as "yes" or 1."""
 
     def __init__(self, label: Column) -> None:
         super().__init__(label)
-        self.free, self.sought = 1, int(self.shares[1] <= self.shares[0])
+        self.free, self.sought = 1, int(self.shares[0] >= RARE * sum(self.shares))
         self.share = self.shares[self.sought] / sum(self.shares)
         self.rare = self.share < RARE
 

@@ -20,7 +20,7 @@ from phalanx.tables import sheet as sheets
 from phalanx.tables.cells import Cells
 from phalanx.tasks import lots, partitions
 from phalanx.tasks.blend import FOLDS, Blend
-from phalanx.tasks.goals import TwoClasses
+from phalanx.tasks.goals import Classes, TwoClasses
 from phalanx.tasks.partitions import Rows
 from phalanx.tasks.table_model import BLENDS, TableModel
 
@@ -73,7 +73,8 @@ def build(run: Run, node: NodeInfo) -> Task:
         test=TensorDataset(inputs[test], targets[test]) if len(test) else None,
         loss=model.goal.loss,
         step=model.step if shifts or isinstance(model.module, Blend) else None,
-        metrics=model.goal.metrics(),
+        # Unless a class is rare, accuracy and each class's recall say enough.
+        metrics={} if isinstance(model.goal, Classes) and not shifts else model.goal.metrics(),
         about=model.about(),
     )
     return _tuned(task, run, encoding.width(table.schema))
