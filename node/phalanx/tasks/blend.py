@@ -28,6 +28,8 @@ MOST_WEIGHTS = 100_000
 """Where one linear model has more weights than this, there are fewer candidates."""
 NARROW = 100
 """With more inputs than this, rates fall in proportion."""
+HANDICAP = 3.0
+"""In log odds. A candidate that is not linear must earn its weight, which on few rows it may do by chance."""
 LASSO = 1
 """The place of the lasso among the linear candidates."""
 RATE, NETWORK_RATE = 0.03, 0.006
@@ -106,6 +108,7 @@ class Blend(nn.Module):
 
     centre: Tensor
     start: Tensor
+    handicaps: Tensor
 
     def __init__(self, schema: Schema, goal: Goal, linear: bool) -> None:
         super().__init__()
@@ -124,6 +127,8 @@ class Blend(nn.Module):
             self.networks = Networks(self.bends.width, goal.free, self.rows)
         count = sum(each.shape[0] for each in (self.linear, self.additive) if each) + (not linear)
         self.votes = nn.Parameter(torch.zeros(count, 1, 1))
+        bent = torch.arange(count).view_as(self.votes) >= self.linear.shape[0]
+        self.register_buffer("handicaps", HANDICAP * bent, persistent=False)
         self.gain = nn.Parameter(torch.zeros(()))
         self.cut = nn.Parameter(torch.zeros(())) if isinstance(goal, TwoClasses) and goal.rare else None
         self.bias = nn.Parameter(torch.zeros(goal.outputs))
@@ -182,5 +187,5 @@ class Blend(nn.Module):
 
     def _blend(self, scores: Tensor) -> Tensor:
         """From (candidates, free, rows) to (rows, outputs)."""
-        mixed = (scores * self.votes.softmax(dim=0)).sum(dim=0).T
+        mixed = (scores * (self.votes - self.handicaps).softmax(dim=0)).sum(dim=0).T
         return self.goal.widen(self.start + mixed * self.gain.exp()) + self.bias
