@@ -110,7 +110,7 @@ class TaskSection(Reading):
     event: str | None = None
     """csv with `time`: the label's value that means the event. Left out: yes, 1, dead and their like."""
     threshold: float | None = Field(default=None, gt=0, lt=1)
-    """csv with two classes: the probability above which a rare one, or else the second, is predicted. Left out, it is chosen."""
+    """csv with two classes: the probability above which a rare one, or else the second, is predicted."""
     target: Literal["class", "number"] | None = None
     """csv with no schema: what the label is. Left out, whole numbers with up to 10 values are classes."""
     ignore: list[str] = []
