@@ -61,7 +61,7 @@ class Eavesdropper(phalanx.Rule):
     def apply(self, around: Geometry, models: Models, out: Tensor) -> NDArray[np.float64]:
         if around.names == ["node-0"]:
             with self.path.open("ab") as file:
-                models.halves[0].numpy().tofile(file)
+                models.halves[0].numpy(force=True).tofile(file)
         out.copy_(models.own)
         return np.ones(1)
 

@@ -333,7 +333,7 @@ class Graphs:
 
 class Pooling(nn.Linear):
     def forward(self, graphs):
-        return torch.zeros(len(graphs.y), 2).index_add(0, graphs.batch, super().forward(graphs.x))
+        return graphs.x.new_zeros(len(graphs.y), 2).index_add(0, graphs.batch, super().forward(graphs.x))
 
 
 @habit(lambda task, batch: F.cross_entropy(task.model(batch), batch.y))

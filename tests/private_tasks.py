@@ -137,7 +137,7 @@ ACCEPTED = {
     "the root of a mean": lambda: task(loss=lambda outputs, targets: F.cross_entropy(outputs, targets).sqrt()),
     "a loss that branches": lambda: task(loss=lambda out, y: F.cross_entropy(out, y) * (9 if y.any() else 1)),
     "a loss with a parameter": lambda: task(loss=Tempered()),
-    "a step": lambda: task(step=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], WEIGHTS)),
+    "a step": lambda: task(step=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], WEIGHTS.to(batch[0]))),
     "a local head": lambda: task(local=["2"]),
     "tied layers": tied,
     "normalisation": lambda: task(mlp(nn.LayerNorm(8), nn.GroupNorm(2, 8))),

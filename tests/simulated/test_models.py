@@ -79,7 +79,7 @@ def test_an_optimisers_state_survives_a_restart():
 def test_auroc_is_scikit_learns():
     learner = learner_of("blobs")
     inputs, labels = learner.task.test.tensors
-    expected = roc_auc_score(labels, learner.task.model(inputs).softmax(1)[:, 1].detach())
+    expected = roc_auc_score(labels, learner.task.model(inputs.to(learner.x)).softmax(1)[:, 1].numpy(force=True))
     assert evaluate(learner).auroc == pytest.approx(expected, abs=1e-4)
 
 

@@ -74,7 +74,7 @@ def test_a_step_that_is_not_finite_leaves_the_local_parts_as_they_were():
     task = replace(tasks.build(run_of("personal"), "node-0"), loss=lambda outputs, _: outputs.sum() * torch.nan)
     before = task.model.head.weight.clone()
     assert not algorithms.create(task, Training(), [0]).step()
-    assert task.model.head.weight.equal(before)
+    assert task.model.head.weight.cpu().equal(before)
 
 
 @pytest.mark.parametrize(

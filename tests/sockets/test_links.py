@@ -137,7 +137,7 @@ async def test_a_run_in_which_nobody_has_an_address_is_refused(sites):
         ("seed=1", "seed is"),
         ("name=other", "name is"),
         ("revision=2", "revision is"),
-        ("network.topology=[[0, 2], [1, 2]]", "peers, certificates or edges"),
+        ("network.topology=[[0, 2], [1, 2]]", "peers, certificates, rows or edges"),
     ],
 )
 async def test_a_peer_from_another_run_is_refused_by_field_and_the_rest_go_on(sites, override, field):

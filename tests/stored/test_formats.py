@@ -25,7 +25,7 @@ def test_a_format_1_folder_resumes_whole(tmp_path):
     assert learner.position == 60 and learner.momentum.any()
     assert [window.rounds for window in trainer.factory.memory.about("node-2")] == [1, 1, 2, 4]
     final = load_file(stored / "node-0" / "model.safetensors")
-    assert all(tensor.equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
+    assert all(tensor.cpu().equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
     assert trainer.step(Step(60, True, 100))
 
 
@@ -37,7 +37,7 @@ def test_a_folder_of_the_first_layout_resumes_with_the_model_that_it_trained(tmp
         trainer = Trainer(run, topology.build(run), "node-0", learner, print, Executor())
         folder = Folder(stored / "node-0", trainer, print)
         assert folder.resume().round == 30
-        assert all(tensor.equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
+        assert all(tensor.cpu().equal(final[name]) for name, tensor in learner.task.model.state_dict().items())
         assert learner.optimizer.state[learner.task.model._orig_mod[1].weight]["step"] == 30
         assert {len(window.gradients["node-2"]) for window in trainer.factory.memory.about("node-2")} == {
             len(learner.x)

@@ -27,7 +27,7 @@ def offered(site, index, change):
     """Whether it takes its own model with one value moved by `change` times the distance that it has come."""
     trainer, candidates = site
     vector, size = trainer.learner.model.clone(), trainer.learner.flat.size
-    vector[index] += change * vector[:size].dist(trainer.initial[:size])
+    vector[index] += change * vector[:size].dist(trainer.initial[:size].to(vector))
     digest = candidates._digest(candidates._own._replace(vector=vector))
     return candidates.inspect(digest, serialise({VECTOR: vector}, {}))
 

@@ -56,7 +56,7 @@ def test_weights_that_are_packed_for_cudnn_stay_packed_and_train():
     block = nn.utils.parameters_to_vector(model.parameters()).detach()
     nn.utils.vector_to_parameters(block, model.parameters())  # What flatten_parameters() does on a GPU.
     start, task = block.clone(), Task(model, TensorDataset(*habits.points(0)), loss=lambda o, _: o[0].sum())
-    learner = algorithms.create(task, Training(), [0])
+    learner = algorithms.create(task, Training(device="cpu"), [0])
     learner.step()
     learner.model.copy_(learner.half)
     learner.flat.refresh()

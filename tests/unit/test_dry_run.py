@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from phalanx import PhalanxError
 from phalanx.commands.dry_run import rehearse
 from phalanx.learning import algorithms
-from phalanx.run.config import Run
+from phalanx.run.config import Run, Training
 from tests.habits import loader, mlp, points, task
 
 
@@ -56,7 +56,7 @@ def test_a_fault_is_refused_in_one_line(words):
 
 
 def test_a_parameter_that_hides_in_a_loss_function_is_pointed_out():
-    scale = nn.Parameter(torch.ones(2))
+    scale = nn.Parameter(torch.ones(2, device=algorithms.device(Training())))
     hidden = task(mlp(), 0, loss=lambda outputs, labels: F.cross_entropy(scale * outputs, labels))
     assert "a parameter of shape (2,) that nothing trains" in lines(hidden)[1]
     held = replace(hidden, optimizer=lambda parameters: torch.optim.SGD([*parameters, scale], 0.1))

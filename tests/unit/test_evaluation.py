@@ -32,7 +32,7 @@ def test_ignored_labels_count_in_neither_accuracy_nor_loss(ignored, loss):
     model, (inputs, labels) = nn.Linear(6, 3), points(0, 600)
     labels[:400] = ignored  # The first batch has no label at all.
     found = score(model, TensorDataset(inputs, labels), loss=loss)
-    outputs, labels = model(inputs[400:]), labels[400:]
+    outputs, labels = model.cpu()(inputs[400:]), labels[400:]
     assert found.accuracy == pytest.approx((outputs.argmax(1) == labels).float().mean().item())
     assert found.loss == pytest.approx(F.cross_entropy(outputs, labels).item())
     assert found.recall.keys() == {0, 1}

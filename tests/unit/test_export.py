@@ -38,7 +38,7 @@ def test_peft_loads_an_exported_adapter(tmp_path):
     _, weights = models.export_adapter(source, None, tmp_path / "adapter")
     assert len(load_file(weights)) == 2 * 2 + 2
     loaded = PeftModel.from_pretrained(base(), tmp_path / "adapter")
-    assert loaded(words).logits.equal(model.eval()(words).logits)
+    assert loaded(words).logits.equal(model.cpu().eval()(words).logits)
     assert not loaded(words).logits.allclose(base().eval()(words).logits, atol=0.01)
     with pytest.raises(PhalanxError, match="already exists"):
         models.export_adapter(source, None, tmp_path / "adapter")

@@ -148,7 +148,8 @@ def test_one_nodes_parameters_are_a_plain_loops(seed, layers, optimizer, form, h
     if "sparse gradient" in layers and optimizer in ("adam", "own parameters"):
         optimizer = "nesterov"
     # A plain loop decays memory that two parameters share twice, and adds a dense decay to no sparse gradient.
-    training = Training(lr=0.5, weight_decay=0.0 if {"tied by data", "sparse gradient"} & set(layers) else decay)
+    decay = 0.0 if {"tied by data", "sparse gradient"} & set(layers) else decay
+    training = Training(lr=0.5, weight_decay=decay, device="cpu")  # A GPU draws other random numbers.
     recipe = seed, layers, optimizer, form, head and optimizer != "own parameters", local, unfreezes
     ours, theirs = compose(*recipe), compose(*recipe)
     learner = algorithms.create(ours, training, [0])

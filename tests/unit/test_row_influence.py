@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from phalanx import PhalanxError
 from phalanx.learning.privacy import randomness
+from phalanx.learning.privacy.indices import GuardIndices
 from tests import private_tasks as cases
 from tests.private_tasks import Net, mlp, points, private, task
 
@@ -29,7 +30,7 @@ def clipped_sum(make, data, norm=0.01):
     learner = private(replace(made, train=data), privacy={"max_grad_norm": norm}, **WHOLE)
     learner.backward(learner.next_batch())
     trained = [each for each in learner.objective.parameters() if each.requires_grad]
-    return torch.cat([each.grad.flatten() for each in trained]) * len(data) / norm
+    return torch.cat([each.grad.flatten() for each in trained]).cpu() * len(data) / norm
 
 
 def with_row(data, inputs, label):
@@ -208,3 +209,13 @@ def test_a_token_beyond_the_vocabulary_does_not_reach_another_rows_gradient(no_n
     tokens, labels = torch.tensor([5, 0, 1, 2]), torch.tensor([0, 1, 0, 1])
     sums = [clipped_sum(lambda: task(Scaled()), TensorDataset(tokens[first:], labels[first:])) for first in (0, 1)]
     assert float(sums[0].dist(sums[1])) < 1e-3
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_an_index_out_of_range_spoils_its_own_row_alone(reduction):
+    table, tokens, labels = nn.Embedding(5, 3), torch.tensor([1, 5, -1, 2, 3, 4]), torch.tensor([0, 0, 0, 3, -100, 2])
+    with GuardIndices():
+        losses = F.cross_entropy(table(tokens), labels, reduction=reduction)
+        sound = F.cross_entropy(table(tokens[[0, 4, 5]]), labels[[0, 4, 5]], reduction=reduction)
+    assert losses.isnan().tolist() == ([False, True, True, True, False, False] if reduction == "none" else True)
+    assert sound.equal(F.cross_entropy(table(tokens[[0, 4, 5]]), labels[[0, 4, 5]], reduction=reduction))

@@ -72,7 +72,7 @@ def read(sheet: Sheet, column: pl.Series, present: Mask, order: str | None, priv
 
 def _days(parts: pl.DataFrame, day: str, month: str) -> Days:
     def number(name: str) -> pl.Expr:
-        return pl.col(name).cast(pl.Int64, strict=False)
+        return pl.col(name).cast(pl.Int32, strict=False)
 
     # As in Excel, a year of two digits lies between 1930 and 2029.
     year = number("y") + pl.when(number("y") < 30).then(2000).when(number("y") < 100).then(1900).otherwise(0)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from phalanx.learning import batches
+from phalanx.learning.privacy.indices import GuardIndices
 from phalanx.learning.privacy.per_row import RowGradients, Way
 
 
@@ -44,7 +46,8 @@ class Clipper:
             piece = pending.pop()
             way = self.together if self.together and len(piece) > 1 else self.alone
             try:
-                gradients = way(batches.gather(data, piece).to(self.device))
+                with nullcontext() if self.device.type == "cpu" else GuardIndices():
+                    gradients = way(batches.gather(data, piece).to(self.device))
             except Exception as error:
                 if len(piece) > 1:
                     pending += piece.split(1)
