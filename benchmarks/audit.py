@@ -54,15 +54,17 @@ def build(node: phalanx.NodeInfo, folder: str, noise: float) -> phalanx.Task:
 
 
 class Eavesdropper(phalanx.Rule):
-    """Keeps the first node's frames. It mixes nothing, so that only that node's own noise hides its rows."""
+    """Keeps the first node's frames. It mixes only after the last step, so that only that node's own noise hides its rows."""
 
     path = Path()
+    rounds = 0
 
     def apply(self, around: Geometry, models: Models, out: Tensor) -> NDArray[np.float64]:
         if around.names == ["node-0"]:
             with self.path.open("ab") as file:
                 models.halves[0].numpy(force=True).tofile(file)
-        out.copy_(models.own)
+        self.rounds += 1
+        models.offsets.combine(around.weights * (self.rounds > ROUNDS), out)
         return np.ones(1)
 
 

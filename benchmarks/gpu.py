@@ -28,7 +28,7 @@ def plain(data: str, steps: int) -> tuple[float, float]:
     for _ in range(steps):
         optimizer.zero_grad()
         for rows in torch.randint(len(text), (SITES, BATCH)):
-            (cross_entropy(model(text[rows].cuda()), targets[rows].cuda()) / SITES).backward()  # type: ignore[no-untyped-call]
+            (cross_entropy(model(text[rows].cuda()), targets[rows].cuda()) / SITES).backward()
         optimizer.step()
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start

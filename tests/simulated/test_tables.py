@@ -4,6 +4,7 @@ import json
 from itertools import permutations
 
 import numpy as np
+import onnxruntime
 import polars as pl
 import pytest
 import torch
@@ -104,6 +105,16 @@ def test_survival_is_stratified_by_site():
     assert (found["age"], found["drug"]) == pytest.approx((0.05, -1), rel=0.25) and figures["c-index"] > 0.62
     rows = predicted("out", "a.csv")
     assert np.corrcoef([[float(row[name]) for row in rows] for name in ("age", "prediction")])[0, 1] > 0.3
+
+
+@pytest.mark.parametrize("model", ["auto", "logistic"])
+def test_a_tables_model_is_exported_as_onnx(model):
+    x = np.random.default_rng(0).normal(size=(400, 3))
+    trained(table(x, y=x[:, 0] ** 2 + x[:, 1] > 1), 300, sets=["steps=100", f"task.model={model}"])
+    command("export", "out", "--out", "model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    [outputs] = session.run(None, {"input": np.array([[0, -2, 0], [0, 2, 0]], np.float32)})
+    assert outputs.argmax(axis=1).tolist() == [0, 1]
 
 
 @settings(max_examples=40)

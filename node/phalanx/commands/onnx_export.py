@@ -101,12 +101,11 @@ def _from_header(path: Path, notes: Mapping[str, str]) -> tuple[nn.Module, Batch
         kind, shape, classes = json.loads(notes["built_in"])
         model = models.MODELS[kind](tuple(shape), classes)
     elif notes.get("task") == "csv":
-        from phalanx.run.task_section import Schema
-        from phalanx.tables import schema as schemas
-        from phalanx.tasks import spreadsheet
+        from phalanx.tables import encoding
+        from phalanx.tasks.table_model import TableModel
 
-        schema = Schema.model_validate_json(notes["schema"])
-        model, shape = spreadsheet.model(notes["model"], schema), [schemas.width(schema)]
+        table = TableModel.load(path, notes)
+        model, shape = table.module, [encoding.width(table.schema)]
     else:
         raise PhalanxError("ONNX needs the model's code, which its file does not hold; add --run RUN.toml")
     _load(model, path)
