@@ -32,7 +32,7 @@ That is not so where all sites pull one way, hence the limit."""
 def is_due(round: int, steps: float) -> bool:
     """Whether frames carry moments in this round. They change quickly at first, and then over hundreds of steps."""
     longest = 4 if steps >= 8 else 32
-    return round % min(longest, 1 << (round // 16).bit_length()) == 0
+    return round % min(longest, 1 << int(round * steps / 16).bit_length()) == 0
 
 
 class SharedMoment:
