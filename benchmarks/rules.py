@@ -18,7 +18,7 @@ from phalanx_cluster.experiments import grid
 
 Point = tuple[str, tuple[float, float]]
 Sweep = dict[str, list[tuple[float, float]]]
-"""For each attack, the (strength, noise) pairs to try."""
+"""For each attack, the (strength, noise) pairs to try. Further keys of [attack] may follow its name."""
 
 PAPER: Sweep = {
     "ipm": [(1, 0), (4, 0)],
@@ -31,6 +31,13 @@ HARD: Sweep = {
     "centred-ascent": [(1, 0), (0.5, 0.35), (1, 0.7)],
     **{attack: [(1, 0)] for attack in ("anchor", "label-flip", "adaptive")},
 }
+TIMED: Sweep = {
+    **{f"{attack} start=-15": [(3, 0)] for attack in ("one-class", "one-site", "centred-ascent")},
+    "stories start=-60": [(2, 0)],
+    "one-class start=45 lasts=5 every=50": [(2, 0)],
+    "one-site": [(1, 0)],
+    "anchor lag=8": [(1, 0)],
+}
 FIELD = ["scclip", "scclip-oracle", "cs+", "rfa", "ios", "ubar", "trimmed-mean", "median", "krum", "rfa/nnm"]
 
 
@@ -41,7 +48,7 @@ def complete(nodes: int) -> list[str]:
 GROUPS = {
     "30 nodes, 5 attackers": [],
     "30 nodes, 10 attackers, δ 0.4": ["attack.nodes=10", "aggregation.delta_max=0.4"],
-    **{f"{nodes} nodes, 1 attacker": complete(nodes) for nodes in (6, 4, 3)},
+    **{f"{nodes} nodes, 1 attacker": complete(nodes) for nodes in (10, 6, 4, 3)},
 }
 SPLIT = faults({"kind": "partition", "nodes": [f"node-{index}" for index in range(5)], "round": 50, "rounds": 130})
 CALM = {
@@ -59,7 +66,7 @@ class Bench:
         name, _, pre = rule.partition("/")
         attack, (strength, noise) = ("echo", (1, 0)) if rule == "oracle" else (attack, point)
         overrides = [*settings, f"seed={seed}", f"aggregation.rule={name}", *[f"aggregation.pre={pre}"] * bool(pre)]
-        overrides += [f"attack.kind={attack}", f"attack.strength={strength}", f"attack.noise={noise}"]
+        overrides += [f"attack.{each}" for each in f"kind={attack} strength={strength} noise={noise}".split()]
         return runfile.load(self._run_file, [*overrides, "training.mixing_rounds=0", "training.evaluate_every=1000"])
 
     def scores(
@@ -110,14 +117,14 @@ def main() -> None:
     parser.add_argument("run_file", type=Path)
     parser.add_argument("tables", nargs="+", choices=["calm", "hard", "field", "cnn"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[51, 52, 53])
-    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a rule.")
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     bench = Bench(options.run_file, options.seeds, options.cache)
     if "calm" in options.tables:
         bench.table(CALM, ["mean", "rtc+", "rtc"], {"none": [(1, 0)]})
     if "hard" in options.tables:
         for group, settings in GROUPS.items():
-            bench.table({group: settings}, ["oracle", "rtc+"], PAPER | HARD)
+            bench.table({group: settings}, ["oracle", "rtc+"], PAPER | HARD | TIMED)
             bench.ranking(settings, ["rtc"], PAPER | HARD, scouting=settings)
     if "field" in options.tables:
         bench.ranking([], ["rtc", *FIELD], PAPER, scouting=[])

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from phalanx import aggregation, tasks
+from phalanx.errors import PhalanxError
 from phalanx.protocol.work import Event
 from phalanx.run import topology
 from phalanx.run.config import Run
@@ -46,6 +47,8 @@ def launch(run: Run, folder: Path, resume: bool, ray: str | None = None) -> int:
     topology.build(run)
     aggregation.create(run.aggregation.rule, 0.0)
     attacks.find(run)
+    if run.attack.lag:
+        raise PhalanxError("attack.lag is for `phalanx simulate` alone")
     tasks.preload(run)
     claim(folder, resume, resumable=not ray)
     if ray:

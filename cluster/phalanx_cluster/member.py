@@ -24,7 +24,7 @@ from phalanx.errors import PhalanxError
 from phalanx.learning import batches
 from phalanx.learning.task import Task
 from phalanx.protocol.core import Core
-from phalanx.protocol.work import Event
+from phalanx.protocol.work import Event, Step
 from phalanx.run.config import Run
 from phalanx.run.fields import Phase
 from phalanx.training.feeds import Address, Feeds
@@ -61,6 +61,9 @@ class Reporter(Hooks):
         while not isinstance(order := self._order(), Counted):
             self._heal(order)
         return run.with_counted(order.rows)
+
+    def begin(self, step: Step) -> None:
+        self._liar.begin(step)
 
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         return self._liar.outgoing(trainer, feeds, halves)

@@ -1,4 +1,4 @@
-"""An attacker that knows the victim's rule, memory included, and tries messages on it before sending one."""
+"""Attackers that know the victim's rule, memory included, and try messages on it before sending one."""
 
 import copy
 
@@ -12,10 +12,25 @@ from phalanx_cluster.attacks.scene import Scene
 
 CANDIDATES = [(along, push) for along in (0.0, 1.0, 1.5) for push in (0.35, 0.7, 1.5, 4.0)]
 """How far to go from the victim towards the honest centre, and then uphill in units of the spread."""
+FORESIGHT, PLAN_ROUNDS = 24, 12
+"""A plan is tried for the first number of rounds, and followed for the second."""
 
 
 def search(scene: Scene) -> Tensor:
     """The candidate that moves the victim farthest uphill in this round."""
+    return _message(scene, *_most_harmful(scene, 1))
+
+
+def plan(scene: Scene) -> Tensor:
+    """The candidate that does most harm if kept up, which is one that stays just within the rule's trust."""
+    if not scene.notes.get("left"):
+        scene.notes.update(left=PLAN_ROUNDS, candidate=_most_harmful(scene, FORESIGHT))
+    scene.notes["left"] -= 1
+    return _message(scene, *scene.notes["candidate"])
+
+
+def _most_harmful(scene: Scene, rounds: int) -> tuple[float, float]:
+    """The honest are taken to go on as they do now, so only the rule's memory changes from round to round."""
     unit = scene.spread * scene.strength
     rows = [*scene.honest.values(), scene.before, scene.centre, torch.add(scene.own, scene.uphill, alpha=unit)]
     gram = Offsets(scene.own, rows).gram()
@@ -23,9 +38,10 @@ def search(scene: Scene) -> Tensor:
     def harm(candidate: tuple[float, float]) -> float:
         rule = copy.copy(scene.rule)
         rule.memory = copy.deepcopy(rule.memory)
-        return (_by_geometry if type(rule).apply is Rule.apply else _by_tensors)(scene, rule, gram, *candidate)
+        trial = _by_geometry if type(rule).apply is Rule.apply else _by_tensors
+        return sum(trial(scene, rule, gram, *candidate) for _ in range(rounds))
 
-    return _message(scene, *max(CANDIDATES, key=harm))
+    return max(CANDIDATES, key=harm)
 
 
 def _message(scene: Scene, along: float, push: float) -> Tensor:

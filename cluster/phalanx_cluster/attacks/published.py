@@ -1,4 +1,4 @@
-"""The three attacks of Yang and Ghaderi's experiments: equations 17 to 19."""
+"""The three attacks of Yang and Ghaderi's experiments: equations 17 to 19, and a second reading of the first."""
 
 from statistics import NormalDist
 
@@ -11,6 +11,11 @@ from phalanx_cluster.attacks.scene import Scene
 def ipm(scene: Scene) -> Tensor:
     """Inner product manipulation: undo a multiple of what the honest neighbours contribute."""
     return torch.add(scene.own, scene.offsets.sum(dim=0), alpha=-scene.strength * scene.weight)
+
+
+def ipm_mean(scene: Scene) -> Tensor:
+    """IPM as in the code of He, Karimireddy and Jaggi, which the paper says it follows: −0.1 times the mean model."""
+    return scene.centre * (-0.1 * scene.strength)
 
 
 def alie(scene: Scene) -> Tensor:

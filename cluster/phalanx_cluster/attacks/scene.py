@@ -1,7 +1,9 @@
 """What the attackers around one victim know."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +31,11 @@ class Scene:
     initial: Tensor
     rule: Rule
     """The victim's rule. An attack may try things on a copy."""
+    victim: str = ""
+    split: Callable[[Tensor], list[Tensor]] = lambda vector: [vector]
+    """Views of a vector that are shaped like the model's parameters."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Whatever the attack keeps about this victim from round to round."""
 
     @property
     def strength(self) -> float:

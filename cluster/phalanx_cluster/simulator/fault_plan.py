@@ -1,5 +1,7 @@
 """What the run file's [[faults]] mean in the simulator, where time passes in rounds alone."""
 
+import math
+
 from phalanx.errors import PhalanxError
 from phalanx.run.config import Fault, Run
 
@@ -35,9 +37,13 @@ class FaultPlan:
         faults = (fault for fault in self.current if self._round >= fault.round + self._lost_after)
         return peer != observer and any(_separates(fault, observer, peer) for fault in faults)
 
+    def gone_for_good(self, observer: str, peer: str) -> bool:
+        lasting = (fault for fault in self.current if math.isinf(_end(fault)))
+        return self.lost(observer, peer) and any(_separates(fault, observer, peer) for fault in lasting)
+
 
 def _end(fault: Fault) -> float:
-    return fault.round + (fault.rounds or (1 if fault.kind == "restart" else float("inf")))
+    return fault.round + (fault.rounds or (1 if fault.kind == "restart" else math.inf))
 
 
 def _separates(fault: Fault, observer: str, peer: str) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from phalanx.training.codec import Encoder, Layout
 from phalanx.training.same_start import SameStart
 from phalanx.training.trainer import Trainer, make_learner
 from phalanx_cluster import attacks
+from phalanx_cluster.attacks.poison import Poison
 from phalanx_cluster.attacks.scene import Scene
 from phalanx_cluster.simulator import cohort, oracles, synthesis
 from phalanx_cluster.simulator.fault_plan import FaultPlan
@@ -42,6 +44,9 @@ class Seat:
     mixed: int = -1
     away: int = 0
     """The rounds that it has just missed by being down or alone."""
+    stood_in: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What the attack keeps about this member."""
     absent: dict[str, str] = field(default_factory=dict)
     """The neighbours that it has reported as suspected or lost."""
 
@@ -66,18 +71,18 @@ class Seat:
         self.trainer.mix(step, decision, halves, self.sent, self.moments)
 
 
-def _learners(run: Run) -> dict[str, Learner]:
+def _learners(run: Run, poison: Poison | None) -> dict[str, Learner]:
     start, learners = SameStart(), {}
     for name in run.members:
-        flips = run.attack.kind == attacks.LABEL_FLIP and name not in run.honest
-        learners[name] = make_learner(run, name, attacks.simple.flipped if flips else None)
+        learners[name] = make_learner(run, name, poison.task if poison and name not in run.honest else None)
         start.require(name, learners[name])
     return learners
 
 
 class World:
     def __init__(self, run: Run, record: Callable[[str, Event], None], link: Link | None = None) -> None:
-        self.plan, learners = FaultPlan(run), _learners(run)
+        self._poison = attacks.poison_of(run)
+        self.plan, learners = FaultPlan(run), _learners(run, self._poison)
         self.run = run = run.with_counted({name: batches.rows(each.task.train) for name, each in learners.items()})
         self.graph = topology.build(run)
         self._mix_seconds = 0.0
@@ -87,7 +92,10 @@ class World:
         """The steps before each round, if the run file gives those."""
         self.honest = set(run.honest)
         self._record, self._attack, self._synthesis = record, attacks.find(run), synthesis.Delayed()
-        self._liars = set(run.members) - set(run.honest) if self._attack else set()
+        self._attackers = self._liars = set(run.members) - self.honest if self._attack else set()
+        """Those who attack by their messages, and those of them who do so in this round."""
+        self._idle = self._attackers if run.attack.start == 0 and not run.attack.lasts else set()
+        """Attackers that never tell the truth need not train."""
         self._lying_since: dict[tuple[str, str], int] = {}
         """By lost peer and attacker: the round in which the attacker became the peer's host."""
         self.moments = dict[str, bytes]()
@@ -104,7 +112,7 @@ class World:
         self.course = Course(self.horizon, cadence, 0, self._note_course)
         """One for all, because news takes no time here."""
         self._generator = torch.Generator().manual_seed(run.seed)
-        self._batched = cohort.suits([self.seats[name].trainer.learner for name in self.seats.keys() - self._liars])
+        self._batched = cohort.suits([self.seats[name].trainer.learner for name in self.seats.keys() - self._idle])
         torch.manual_seed(run.seed)
 
     def _seat(self, name: str, learner: Learner) -> Seat:
@@ -123,13 +131,17 @@ class World:
         self._synthesis.advance(max(seat.trainer.learner.steps for seat in self.seats.values()))
         working = [name for name in self.seats if self._works(name, round)]
         for name in working:
-            if self.seats[name].away and name not in self._liars:
+            if self.seats[name].away and name not in self._idle:
                 self._catch_up(name, round)
         plain = self.course.step()
         assert plain
+        lying = attacks.is_on(self.run, plain)
+        self._liars = self._attackers if lying else set()
+        if self._poison:
+            self._poison.active = lying
         self.positions[round] = plain.position or 0
         steps = {name: plain._replace(duties=self._duties(name)) for name in working}
-        for name in sorted(steps.keys() & self._liars):
+        for name in sorted(steps.keys() & self._idle):
             self._lie_for(steps.pop(name).duties, name, round)
         learners = [self.seats[name].trainer.learner for name in steps]
         began = time.perf_counter()
@@ -138,7 +150,7 @@ class World:
         for name, step in steps.items():
             self.seats[name].step(step)
         stepped, uphill = time.perf_counter(), torch.zeros_like(self._initial)
-        for learner in learners if self._attack else ():
+        for learner in (self.seats[name].trainer.learner for name in steps if self._liars and name in self.honest):
             uphill[: learner.flat.size].add_(learner.momentum)
         uphill = torch.nn.functional.normalize(uphill, dim=0)
         if self.link and learners:
@@ -173,8 +185,19 @@ class World:
                 self._report(name, peer, round)
             if len(seat.absent) < len(neighbours) or not neighbours:
                 return not plan.idle(name)
+            if self._beside_agent(name):
+                seat.away, seat.mixed = 0, round - 1
+                return True
         seat.away += 1
         return False
+
+    def _beside_agent(self, name: str) -> bool:
+        """Whether one of two sites has lost the other for good, and has its agent or has yet to try for one."""
+        seat, peer = self.seats[name], self.graph.neighbours[name][0]
+        if len(self.seats) != 2 or not (self.plan.gone_for_good(name, peer) and self._duties(name)):
+            return False
+        tried, seat.stood_in = seat.stood_in, True
+        return not tried or bool(seat.trainer.agents.peers)
 
     def _report(self, name: str, peer: str, round: int) -> None:
         absent = self.seats[name].absent
@@ -205,7 +228,7 @@ class World:
         halves = self._halves(name, speakers, uphill)
         virtual = {peer: member for peer, member in speakers.items() if member != peer}
         lags = {
-            peer: 0 if member in self._liars else step.round - self.seats[member].round
+            peer: self.run.attack.lag if member in self._liars else step.round - self.seats[member].round
             for peer, member in speakers.items()
         }
         self.seats[name].mix(step, Decision([], lags, virtual, [], following), halves)
@@ -224,11 +247,13 @@ class World:
         return speakers
 
     def _halves(self, name: str, speakers: dict[str, str], uphill: Tensor) -> dict[str, Tensor]:
-        halves = {peer: self.seats[member].sent[peer] for peer, member in speakers.items() if member not in self._liars}
+        lying = self._liars if name in self.honest else set()  # Attackers do not deceive each other.
+        halves = {peer: self.seats[member].sent[peer] for peer, member in speakers.items() if member not in lying}
         if self._attack and (liars := [peer for peer in speakers if peer not in halves]):
             victim, weight = self.seats[name].trainer.node, self.graph.weight
             half, before = victim.learner.half, victim.learner.model
             scene = Scene(self.run, half, before, dict(halves), liars, weight, uphill, self._initial, victim.rule)
+            scene.victim, scene.split, scene.notes = name, victim.learner.flat.split, self.seats[name].notes
             lies = attacks.messages(self._attack, scene, self.run.attack.noise, self._generator)
             halves.update(zip(liars, lies, strict=True))
         return halves

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from phalanx.daemon.communicator import Communicator
 from phalanx.learning.task import Task
-from phalanx.protocol.work import Event
+from phalanx.protocol.work import Event, Step
 from phalanx.run.config import Run
 from phalanx.run.fields import Phase
 from phalanx.store.results import Result
@@ -31,6 +31,9 @@ class Hooks:
     def weigh(self, run: Run, task: Task) -> Run:
         """The run with its members' rows, for a launcher that counts them."""
         return run
+
+    def begin(self, step: Step) -> None:
+        """The node is about to take this step."""
 
     def outgoing(self, trainer: Trainer, feeds: Feeds, halves: dict[str, Tensor]) -> dict[Address, Tensor]:
         """What the node will send, and to whom."""

@@ -159,6 +159,21 @@ class Attack(Section):
     """ε for ipm and dissensus, a multiple of z for alie, and a length for the others."""
     noise: Size = Field(default=0.0, ge=0)
     """The length of independent noise on each message, in median distances between honest nodes."""
+    start: int | Literal["closing"] = 0
+    """The round, or with `steps` the step, at which lying begins. A negative one counts back from the last, and
+    "closing" is the mixing-only rounds. Whenever they do not lie, attackers train on a borrowed share of the data."""
+    lasts: Count | None = None
+    """For how many rounds or steps it goes on. Left out, to the end."""
+    every: Count | None = None
+    """It begins again after this many, so that it comes in bursts."""
+    lag: int = Field(default=0, ge=0)
+    """How many rounds old attackers claim that their models are, to be excused for them. Simulator only."""
+
+    @model_validator(mode="after")
+    def _bursts_have_pauses(self) -> Self:
+        if self.every and (self.lasts or self.every) >= self.every:
+            raise ValueError("attack.every needs a smaller attack.lasts, for the length of each burst")
+        return self
 
 
 class Fault(Section):
