@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.aggregation.rtc import nearness
 from phalanx.aggregation.rule import Geometry, Models, Rule
 from phalanx.aggregation.vectors import Array, tile_floats, tiles
 
@@ -21,7 +22,7 @@ class TrimmedMean(Rule):
             # Numpy sorts short rows many times faster than torch does.
             ordered = torch.from_numpy(np.sort(torch.stack(pieces, dim=1).numpy(force=True)))
             tile.copy_(ordered[:, trim : len(rows) - trim].div(len(rows) - 2 * trim).sum(dim=1))
-        return np.ones(len(around.names))
+        return nearness(around, self.delta_max)
 
 
 class Median(TrimmedMean):

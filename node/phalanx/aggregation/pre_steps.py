@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.aggregation.rtc import nearness
 from phalanx.aggregation.rule import Geometry, Models, Neighbour, Rule, squared_distances
 from phalanx.aggregation.vectors import Array
 
@@ -28,7 +29,7 @@ class PreStep(Rule):
         # A liar spoils its whole group.
         self._rule.delta_max = self.delta_max * weights[:-1].max(initial=0.0) / around.weights.max()
         self._rule.mix(own, neighbours, None, out, models.loss)
-        return np.ones(len(around.names))
+        return nearness(around, self.delta_max)
 
 
 class NearestNeighbourMixing(PreStep):
@@ -41,14 +42,17 @@ class NearestNeighbourMixing(PreStep):
 
 
 class Bucketing(PreStep):
-    """Karimireddy, He and Jaggi: points are averaged in random pairs."""
+    """Karimireddy, He and Jaggi: neighbours are averaged in random pairs.
+
+    The node stays by itself, because most rules trust its own model, and a liar could be paired with it.
+    """
 
     def groups(self, around: Geometry) -> tuple[Array, Array]:
         _, weights = around.with_node()
         self.memory["draws"] = self.memory.get("draws", 0) + 1
-        buckets = np.random.default_rng(self.memory["draws"]).permutation(len(weights)) // 2
-        order = sorted(set(buckets.tolist()), key=lambda bucket: bucket == buckets[-1])
-        members = (buckets == np.array(order)[:, None]).astype(np.float64)
+        count = len(weights) - 1
+        buckets = np.append(np.random.default_rng(self.memory["draws"]).permutation(count) // 2, (count + 1) // 2)
+        members = (buckets == np.unique(buckets)[:, None]).astype(np.float64)
         return members, members @ weights
 
 

@@ -21,6 +21,15 @@ def remaining(distances: Array, weights: Array, delta_max: float) -> NDArray[np.
     return stays
 
 
+def nearness(around: Geometry, delta_max: float) -> Array:
+    """Verdicts for a rule that judges no neighbour by itself: 1 up to twice the largest distance that removal leaves.
+
+    Buffers, second moments, `adpsgd` and `fsr` all go by verdicts, so a liar must not get a 1 at any distance.
+    """
+    left = around.distances[remaining(around.distances, around.weights, delta_max)]
+    return clip(around.distances, 2 * left.max(initial=0.0))
+
+
 class RemoveThenClip(Rule):
     angles = False
 

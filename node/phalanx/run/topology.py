@@ -142,7 +142,12 @@ def build(run: Run) -> Topology:
         members[index]: sorted((members[other] for other in graph[index] if other != index), key=name_order)
         for index in range(len(members))
     }
-    return Topology(neighbours, run.aggregation.delta_max, run.rows)
+    built = Topology(neighbours, run.aggregation.delta_max, run.rows)
+    for name in members if run.aggregation.pre == "bucketing" else ():
+        # A liar spoils its whole pair, and no rule withstands half of what it is given.
+        if 0 < (len(neighbours[name]) + 1) // 2 <= 2 * built.liars(name):
+            raise PhalanxError(f"{name} has too few neighbours to withstand a liar after bucketing; leave out `pre`")
+    return built
 
 
 def mixing_rounds(run: Run, graph: Topology) -> int:
