@@ -111,9 +111,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23, 24, 25])
     parser.add_argument("--methods", nargs="+")
-    parser.add_argument(
-        "--cache", type=Path, default=Path("runs/benchmarks"), help="Delete it after changing a method."
-    )
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     for scenarios, methods in map(TABLES.__getitem__, options.tables):
         print(

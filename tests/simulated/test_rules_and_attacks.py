@@ -6,10 +6,13 @@ import torch
 
 import phalanx
 from phalanx.aggregation import RULES, create
+from phalanx.protocol.work import Step
 from phalanx.run.config import Run
 from phalanx_cluster import attacks
+from phalanx_cluster.attacks import poison
 from phalanx_cluster.attacks.published import alie_z
 from phalanx_cluster.attacks.scene import Scene
+from phalanx_cluster.simulator.world import World
 from tests.support import SORTED_DIGITS, cluster, events, simulated
 from tests.support import phalanx as command
 
@@ -26,7 +29,7 @@ POINTS = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 2.0], [1.0, 1.0], [100.0, -
         ("ios", [0.5, 0.75]),
         ("ubar", [1 / 3, 0.5]),
         ("scclip", [0.4 + 0.2 * 3.5**0.5, 0.6 - 0.2 * 3.5**0.5]),
-        ("cs+", [0.4 + 0.2 * 2**0.5, 0.6 - 0.2 * 2**0.5]),
+        ("cs+", [0.6, 0.2 * 2**0.5]),
     ],
 )
 def test_the_fields_rules_on_points_worked_by_hand(rule, expected):
@@ -78,6 +81,37 @@ def test_the_published_attacks_follow_equations_17_to_19():
     assert [alie_z(30, 5), alie_z(30, 10)] == pytest.approx([0.151, 0.524], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "rounds"),
+    [
+        ({}, list(range(12))),
+        ({"start": -3}, [7, 8, 9, 10, 11]),
+        ({"start": 2, "lasts": 2}, [2, 3]),
+        ({"start": 1, "lasts": 1, "every": 4}, [1, 5, 9]),
+        ({"start": "closing"}, [10, 11]),
+    ],
+)
+def test_an_attack_keeps_to_its_schedule(schedule, rounds):
+    run = Run.model_validate({"rounds": 10, "attack": {"kind": "huge", **schedule}})
+    assert [round for round in range(12) if attacks.is_on(run, Step(round, round < 10, 10))] == rounds
+
+
+def test_a_real_attacker_is_honest_until_its_moment(tmp_path):
+    summary = cluster(tmp_path, SMALL + 'attack = { kind = "nan", start = 40 }\n')
+    assert {(event["peer"], event["round"]) for event in events(summary, "non-finite")} == {("node-6", 40)}
+
+
+def test_a_backdoor_takes_under_plain_averaging():
+    def success(start):
+        document = {"rounds": 200, "training": {"lr": 0.3}, "aggregation": {"rule": "mean"}}
+        world = World(Run.model_validate(document | {"attack": {"kind": "backdoor", "start": start}}), print)
+        while world.play():
+            pass
+        return poison.success(world.seats["node-0"].trainer.learner.task)
+
+    assert success(0) > 0.5 and success(10**6) < 0.05
+
+
 def test_a_budget_that_proves_too_small_is_raised():
     def run(**options):
         aggregation = {"rule": "rtc", "delta_max": 0.0, **options}
@@ -117,7 +151,7 @@ def test_check_says_where_attackers_exceed_the_budget(tmp_path):
     assert "more than delta_max around node-0, node-1." in command("check", tmp_path / "run.toml").stdout
 
 
-@pytest.mark.parametrize(("experiment", "plot", "rows"), [("rtc", "figure-3.png", 9), ("fill-in", "iris.png", 4)])
+@pytest.mark.parametrize(("experiment", "plot", "rows"), [("rtc", "figure-3.png", 12), ("fill-in", "iris.png", 4)])
 def test_reproduce_writes_a_table_and_plots_and_resumes(tmp_path, experiment, plot, rows):
     first = command("reproduce", experiment, "--quick", "--out", tmp_path)
     assert len((tmp_path / "table.md").read_text().splitlines()) == rows + 2

@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import torch
 
+import phalanx
+import phalanx_cluster
 from phalanx import tasks
 from phalanx.daemon.process import tune_allocator
 from phalanx.run.config import Run
@@ -32,9 +34,11 @@ class Outcome:
 
 
 def play(runs: Mapping[K, Run], folder: Path) -> dict[K, Outcome]:
-    """Each run's outcome. `folder` remembers them under a digest of the run's settings."""
+    """Each run's outcome. `folder` remembers them under a digest of the run's settings and of Phalanx's own code."""
+    sources = sorted(path for each in (phalanx, phalanx_cluster) for path in Path(each.__path__[0]).rglob("*.py"))
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
     paths = {
-        key: folder / f"{hashlib.sha256(run.model_dump_json().encode()).hexdigest()[:24]}.json"
+        key: folder / f"{hashlib.sha256(code + run.model_dump_json().encode()).hexdigest()[:24]}.json"
         for key, run in runs.items()
     }
     missing = {path: runs[key] for key, path in paths.items() if not path.exists()}

@@ -3,20 +3,21 @@
 from itertools import product
 from pathlib import Path
 
+from phalanx.run import topology
 from phalanx.run.config import Run
 from phalanx_cluster.experiments import grid, plots
 
-FIGURES = {1: ("logistic", 5, 0.2), 2: ("cnn", 5, 0.2), 3: ("cnn", 10, 0.3)}
-"""The model, the number of attackers, and delta_max."""
+FIGURES = {1: ("logistic", 5), 2: ("cnn", 5), 3: ("cnn", 10)}
+"""The model, and the number of attackers."""
 RULES = ["oracle", "rtc+", "rtc", "scclip-oracle", "rfa", "ubar"]
-STRENGTHS = {"ipm": 2.0, "alie": 1.0, "dissensus": 1.0}
+STRENGTHS = {"ipm": 2.0, "ipm-mean": 1.0, "alie": 1.0, "dissensus": 1.0}
 """The paper does not give its ε."""
 
 
 def _run(figure: int, attack: str, rule: str, seed: int, data: Path | None, quick: bool) -> Run:
-    model, attackers, delta = FIGURES[figure]
+    model, attackers = FIGURES[figure]
     attack = "echo" if rule == "oracle" else attack  # The oracle hears no attacker, so one run serves for all.
-    return Run.model_validate(
+    run = Run.model_validate(
         {
             "seed": seed,
             "rounds": 10 if quick else 300,
@@ -33,7 +34,7 @@ def _run(figure: int, attack: str, rule: str, seed: int, data: Path | None, quic
                 "mixing_rounds": 0,
                 "evaluate_every": 5 if quick else 30,
             },
-            "aggregation": {"rule": rule, "delta_max": delta, "weights": "equal"},
+            "aggregation": {"rule": rule, "weights": "equal"},
             "attack": {
                 "kind": attack,
                 "nodes": attackers * 2 // 5 if quick else attackers,
@@ -41,13 +42,17 @@ def _run(figure: int, attack: str, rule: str, seed: int, data: Path | None, quic
             },
         }
     )
+    # As in the paper, δ is the most that attackers really weigh around any honest node.
+    graph, honest = topology.build(run), set(run.honest)
+    delta = graph.weight * max(len(set(graph.neighbours[name]) - honest) for name in honest)
+    return run.model_copy(update={"aggregation": run.aggregation.model_copy(update={"delta_max": delta})})
 
 
 def reproduce(folder: Path, data: Path | None, seeds: range, quick: bool) -> str:
     cells = product(FIGURES, STRENGTHS, RULES, seeds)
     outcomes = grid.play({cell: _run(*cell, data, quick) for cell in cells}, folder / "cache")
     rows = []
-    for figure, (model, attackers, _) in FIGURES.items():
+    for figure, (model, attackers) in FIGURES.items():
         panels = {
             attack: {rule: [outcomes[figure, attack, rule, seed] for seed in seeds] for rule in RULES}
             for attack in STRENGTHS

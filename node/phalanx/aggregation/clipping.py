@@ -25,9 +25,9 @@ class SelfCentredClipping(Rule):
 
 
 class ClippedSummation(SelfCentredClipping):
-    """CS+ (Gaucher, Dieuleveut and Hendrikx): the largest radius that still reaches neighbours of weight 2δ."""
+    """CS+ (Gaucher, Dieuleveut and Hendrikx): clip the farthest, of weight 2δ, to the distance of the next."""
 
     def radius(self, around: Geometry) -> float:
         order = np.argsort(-around.distances)
-        reached = around.weights[order].cumsum() >= 2 * self.delta_max * (1 - SLACK)
+        reached = around.weights[order].cumsum() > 2 * self.delta_max * (1 + SLACK)
         return float(around.distances[order][reached].max(initial=0.0))
