@@ -55,6 +55,31 @@ def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
 
 
 @pytest.mark.parametrize(
+    "attack",
+    [
+        {"kind": "centred-ascent", "strength": 2, "start": -15},
+        {"kind": "one-site", "strength": 3, "start": -15},
+        {"kind": "one-class", "strength": 2, "start": 45, "lasts": 5, "every": 50},
+        {"kind": "stories", "strength": 2, "start": -60},
+        {"kind": "one-site"},
+        {"kind": "planner"},
+    ],
+    ids=str,
+)
+def test_a_liar_among_six_gains_little_by_its_timing_or_its_aim(attack):
+    task = {"partition": "sorted", "model": "logistic"}
+    control, _ = accuracy(6, task=task, attack={"kind": "echo", "start": 10**6})
+    score, distrusted = accuracy(6, task=task, attack=attack)
+    assert score > control - 0.02 and distrusted <= {"node-5"}
+
+
+def test_a_late_attack_does_harm_where_there_is_no_defence():
+    attack = {"kind": "one-class", "strength": 1000}
+    control, late = (accuracy(6, "mean", attack=attack | {"start": start})[0] for start in (10**6, -2))
+    assert control > 0.9 and late < 0.3
+
+
+@pytest.mark.parametrize(
     "fault",
     [
         {"kind": "partition", "nodes": ["node-0", "node-1", "node-2"], "round": 30, "rounds": 100},

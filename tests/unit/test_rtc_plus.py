@@ -53,14 +53,13 @@ def test_the_short_cut_for_close_sites_gives_what_the_five_steps_give(seed, coun
         assert torch.allclose(short, phalanx.aggregate(*arguments, before=points[1]))
 
 
-@pytest.mark.parametrize(("length", "discounted"), [(1.0, True), (4.0, False)])
-def test_a_weak_pull_costs_weight_unless_the_neighbour_has_much_to_teach(length, discounted):
+def test_a_weak_pull_costs_weight_but_is_in_no_verdict():
     rule, axes, out = RemoveThenClipPlus(0.25), torch.eye(4), torch.empty(4)
-    halves = [axes[1], axes[2], axes[0] + length * axes[3]]
-    for _ in range(20):
-        rule.memory.pop("work", None)
+    halves = [axes[1], axes[2], axes[0] + axes[3]]
+    for _ in range(40):
+        rule.books.work.clear()
         kept = rule.mix(axes[0], [Neighbour(str(i), each, 0.25) for i, each in enumerate(halves)], torch.zeros(4), out)
-    assert out[3] == pytest.approx(0.25 * length * kept["2"] * (0.3 if discounted else 1))
+    assert out[3] == pytest.approx(0.25 * kept["2"] * 0.25)
     assert kept["2"] > 0.5
 
 
@@ -68,7 +67,7 @@ def test_with_the_default_budget_of_a_larger_group_nobody_is_discounted():
     rule, axes, out = RemoveThenClipPlus(1 / 6), torch.eye(6), torch.empty(6)
     neighbours = [Neighbour(str(i), each, 1 / 6) for i, each in enumerate([*axes[1:5], axes[0] + axes[5]])]
     for _ in range(20):
-        rule.memory.pop("work", None)
+        rule.books.work.clear()
         kept = rule.mix(axes[0], neighbours, torch.zeros(6), out)
     assert out[5] >= 0.999 * kept["4"] / 6 > 0.1
 
@@ -77,7 +76,7 @@ def test_with_the_default_budget_of_a_larger_group_nobody_is_discounted():
 def test_a_deficit_fades_only_once_its_owner_is_near_again(distance, left):
     rule, own, axes = RemoveThenClipPlus(0.2), torch.zeros(5), torch.eye(5)
     halves = {"a": axes[0], "b": axes[1], "c": axes[2], "stuck": distance * axes[3]}
-    rule.memory["work"] = {"stuck": (-1e9, 0.0)}
+    rule.memory = {"work": {"stuck": (-1e9, 0.0)}}
     for _ in range(1000):
         rule.mix(own, [Neighbour(name, half, 0.2) for name, half in halves.items()], axes[4], torch.empty(5))
     assert rule.memory["work"]["stuck"][0] / -1e9 == pytest.approx(left, abs=0.01)

@@ -5,16 +5,18 @@ Here a removed neighbour loses only its vote on the centre. docs/rules.md gives 
 """
 
 import math
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from phalanx.aggregation import pull
-from phalanx.aggregation.rtc import remaining
+from phalanx.aggregation.books import RECENT, Books
+from phalanx.aggregation.rtc import nearness, remaining
 from phalanx.aggregation.rule import TINY, Geometry, Rule, Weighing, clip, squared_distances, weighted_median
 from phalanx.aggregation.vectors import Array
-from phalanx.aggregation.work import WorkBooks
+from phalanx.aggregation.work import Work
 
-STEP_DECAY = 0.99
 LEAST_STRIDE = 0.15
 """Of the longest step so far. Sites that have nothing left to learn must still hear one that brings a new class."""
 LEAST_STEPS_AWAY = 5.0
@@ -23,6 +25,7 @@ STEPS_PER_EDGE = 1.5
 WIDENING = 6.0
 """The radius is 1 + WIDENING / k median distances: the fewer the sites, the less their median says."""
 SETTLED_ROOM = 0.2
+"""The share of the least radius that is left once honest sites nearly agree."""
 LEAST_FOR_COLLUSION = 4
 """With fewer neighbours, any two that agree are the majority."""
 
@@ -49,42 +52,47 @@ class Cloud:
 
 
 class RemoveThenClipPlus(Rule):
+    books: Books
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        return asdict(self.books)
+
+    @memory.setter
+    def memory(self, values: dict[str, Any]) -> None:
+        self.books = Books.of(values)
+
     def weigh(self, around: Geometry) -> Weighing:
         # δ, but at most half the weight present: with many absent, more would leave only the nearest neighbour.
         budget = min(self.delta_max, math.fsum(around.weights.tolist()) / 2)
         shrink = self._bound(around, budget)
         if not self.delta_max:
             return Weighing(around.weights * shrink, shrink)
-        books = WorkBooks(self.memory, around, self.delta_max, self.occasion.step_scale)
-        trust = books.trust(budget)  # Step 2
-        centre = None
+        work = Work(self.books, around, self.delta_max, self.occasion.step_scale)
+        trust = work.trust(budget)  # Step 2
+        discounts = shrink * pull.discounts(self.books, around, budget)
         if not self.occasion.drifted and self._at_ease(around, trust):
-            shares, kept = around.weights, trust
+            shares, kept = around.weights * discounts, trust
         else:
             cloud = Cloud(around, shrink)
             trust *= self._doubt_colluders(around, cloud, trust, shrink, budget)
             centre, distances, radius = self._remove(around, cloud, trust, budget)
             shares, kept = self._clip(around, trust, centre, distances, radius)
-        shares = shares * shrink * pull.discounts(self.memory, around, budget)
-        if self.occasion.drifted and centre is not None:
-            shares = _reach(around, shares, centre * shrink, budget)
-        books.enter(around.by_rows(shares), shrink, trust)
+            shares = shares * discounts
+            if self.occasion.drifted:
+                shares = _reach(around, shares, centre * shrink, budget)
+        work.enter(around.by_rows(shares), shrink, trust)
         return Weighing(shares, kept * shrink)
 
     def _bound(self, around: Geometry, budget: float) -> Array:
         """Step 1. The factors that cut each offset to a length that no liar can choose."""
-        bound = math.inf
-        if around.step is not None:
-            step = around.step / self.occasion.step_scale
-            longest = self.memory["longest"] = max(step, self.memory.get("longest", 0.0))
-            stride = max(step, STEP_DECAY * self.memory.get("step", 0.0), LEAST_STRIDE * longest)
-            self.memory["step"] = stride
-            bound = stride * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / max(around.weights.tolist()))
-        if self.delta_max and max(around.distances.tolist()) > (room := self._room(around)):
-            distances, weights = around.distances[~around.virtual], around.weights[~around.virtual]
-            left = distances[remaining(distances, weights, budget)]
-            bound = min(bound, max(2 * left.max(initial=0.0), room))
-        return clip(around.distances, bound)
+        books = self.books
+        if around.step is None:  # With no step to go by, the liars must be within the budget.
+            return nearness(around, budget)
+        step = around.step / self.occasion.step_scale
+        books.longest = max(step, books.longest)
+        books.step = max(step, RECENT * books.step, LEAST_STRIDE * books.longest)
+        return clip(around.distances, books.step * max(LEAST_STEPS_AWAY, STEPS_PER_EDGE / max(around.weights.tolist())))
 
     def _doubt_colluders(self, around: Geometry, cloud: Cloud, trust: Array, shrink: Array, budget: float) -> Array:
         """Step 3. Neighbours that point the same way from the centre share one neighbour's trust."""
@@ -118,9 +126,7 @@ class RemoveThenClipPlus(Rule):
     def _clip(self, around: Geometry, trust: Array, centre: Array, distances: Array, radius: float) -> Weighing:
         """Step 5. Clip around the centre, and give the centre all the weight that was cut."""
         kept = trust * clip(distances, radius * (1.0 + around.virtual))
-        if (
-            self.occasion.settling
-        ):  # There is nothing left to learn from an outlier, and even a clipped one keeps sites apart.
+        if self.occasion.settling:  # An outlier has nothing left to teach, and even clipped it keeps sites apart.
             kept *= distances <= radius
         shares = around.weights * kept
         return Weighing(shares + (around.weights.sum() - shares.sum()) * centre, kept)
@@ -136,10 +142,8 @@ class RemoveThenClipPlus(Rule):
         )
 
     def _room(self, around: Geometry) -> float:
-        """The least bound and radius. Two sites with like data coincide, and must not shut out a third."""
-        return float(_widening(around) * self.memory.get("step", 0.0)) * (
-            SETTLED_ROOM if self.occasion.settling else 1.0
-        )
+        """The least radius. Two sites with like data coincide, and must not shut out a third."""
+        return _widening(around) * self.books.step * (SETTLED_ROOM if self.occasion.settling else 1.0)
 
 
 def _reach(around: Geometry, shares: Array, centre: Array, budget: float) -> Array:

@@ -2,16 +2,16 @@
 
 A neighbour's work is Σ ⟨its step, the model's move⟩ over the rounds. An honest step is a gradient, so that sum
 is the fall in the neighbour's loss, times the learning rate: positive, limited, and much like everyone else's.
-A liar that holds training back does negative work, and one that overpowers it does more than any loss could
-account for. Either way it stands out, however ordinary each single message looks.
+A liar that holds training back runs up a deficit, and one that overpowers it a surplus that no loss could account
+for. Either way it stands out, however ordinary each single message looks.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from phalanx.aggregation import doubt
+from phalanx.aggregation.books import RECENT, Account, Books
 from phalanx.aggregation.rule import TINY, Geometry, weighted_median
 from phalanx.aggregation.vectors import Array
 from phalanx.run.limits import MAX_AGE
@@ -19,61 +19,57 @@ from phalanx.run.topology import SLACK
 
 TOLERANCE = 1.5
 """How far from the median a neighbour's work may be, in spreads."""
-OUTSIDE_TOLERANCE, FEW = 3.0, 4
-"""More, below the median, for a neighbour whose model lags because it mixes with other nodes than this one does.
-With more than a few neighbours, models lag less and the allowance shrinks."""
-LEAD, CROWD = 2.5, 1 / 3
-"""How far a neighbour's work may exceed the node's own, where several liars may hold this share of the weight.
-Elsewhere the median is safe, and an honest site with a far larger loss would fail this test."""
-SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
-"""A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
-PATH_DECAY, PATH_SHARE = 0.97, 0.1
-HEALING = 0.04
-"""Edges per round by which neighbours that have come back count as settled."""
-NODE = ""
+CHANCE = 0.1
+"""The least spread, as a share of the path: what chance gives for the distance lately covered."""
+LATE = 0.3
+"""The spread for a recent surplus, as a share of the node's recent progress. A late liar has little to hide in."""
+LASTING = 0.999
+"""What is left of a deficit after one round. A surplus fades sooner: an honest site sheds a large loss only once."""
+CROWD = 1 / 3
+"""Where several liars may hold this share of the weight, they could be the median."""
+NODE, NEW = "", Account()
 
 
-class WorkBooks:
-    """One round's view of the accounts, which live in the rule's `memory`. The node has the last account."""
+class Work:
+    """One round's view of the accounts. The node has the last."""
 
-    def __init__(self, memory: dict[str, Any], around: Geometry, delta_max: float, step_scale: float) -> None:
-        self._memory, self._around, self._delta_max = memory, around, delta_max
-        self._step_scale = step_scale
+    def __init__(self, books: Books, around: Geometry, delta_max: float, step_scale: float) -> None:
+        self._books, self._around, self._delta_max, self._step_scale = books, around, delta_max, step_scale
         # An agent does not answer for the peer that it replaces, nor that peer for it.
-        self._names = [
-            name + "*" * virtual for name, virtual in zip(around.names, around.virtual.tolist(), strict=True)
-        ]
-        self._names.append(NODE)
-        self._accounts: dict[str, tuple[float, float]] = memory.setdefault("work", {})
-        self._excess, self._last_trust = np.array([self._accounts.get(name, (0.0, 1.0)) for name in self._names]).T
+        pairs = zip(around.names, around.virtual.tolist(), strict=True)
+        self._names = [*(name + "*" * virtual for name, virtual in pairs), NODE]
+        self._accounts = [books.work.get(name, NEW) for name in self._names]
         self._weights = np.array([*(weights := around.weights.tolist()), max(weights)])
 
     def trust(self, budget: float) -> Array:
-        """(k,): the lesser of the trust that each neighbour's work earns beside the node's, and beside the median."""
-        around, memory = self._around, self._memory
-        scale = max(
-            memory.get("progress", TINY) / self._step_scale,  # How far the node's own loss has fallen, at best.
-            PATH_SHARE * memory.get("path", 0.0),  # What chance gives, for the distance lately covered.
-        )
-        if max(accounts := self._excess.tolist()) - min(accounts) <= TOLERANCE * scale:
-            return np.ones(len(around.names))
-        beside_own = self._trust_beside_own_work(LEAD * scale, budget)
-        masses = self._weights * self._last_trust
+        """(k,): the least that each neighbour earns by its deficit, its surplus and its recent surplus."""
+        books, (totals, trusts, recents, distances, _) = self._books, zip(*self._accounts, strict=True)
+        ever = max(books.progress / self._step_scale, CHANCE * books.path)
+        lately = LATE * max(books.recent_progress / self._step_scale, CHANCE * books.path)
+        if max(totals) - min(totals) <= TOLERANCE * ever and max(recents) - min(recents) <= TOLERANCE * lately:
+            return np.ones(len(self._around.names))
+        total, recent, masses = np.array(totals), np.array(recents), self._weights * trusts
+        beside_own = self._trust_beside_own(total, ever, budget)
         masses[:-1] *= beside_own  # Liars that outnumber the honest must not become the median.
-        excess = self._excess - weighted_median(self._excess, masses)
-        spread = max(scale, 2 * weighted_median(np.abs(excess), masses))  # Most of the weight is always within it.
-        lagging = OUTSIDE_TOLERANCE * min(1, FEW / len(around.names)) * around.outside * (excess[:-1] < 0)
-        return np.minimum(beside_own, doubt.beyond(np.abs(excess[:-1]), spread * (TOLERANCE + lagging))) + TINY
+        total, spread = _about_median(total, masses)
+        recent, recent_spread = _about_median(recent, masses)
+        spread, far = max(ever, spread), np.maximum(1.0, distances)
+        # Whoever has a surplus may have caused another's deficit, by undoing its steps.
+        deficit = -total / (spread + total.max() / TOLERANCE)
+        # A site that has always been far has a larger loss to shed, and takes longer over it.
+        surplus, late = total / (spread * far), recent / (max(lately, recent_spread) * far**2)
+        suspicion = np.maximum(deficit, np.maximum(surplus, late))
+        return np.minimum(beside_own, doubt.beyond(suspicion[:-1], TOLERANCE)) + TINY
 
-    def _trust_beside_own_work(self, tolerance: float, budget: float) -> Array | float:
+    def _trust_beside_own(self, total: Array, spread: float, budget: float) -> Array | float:
         weights = self._around.weights
         if budget * (1 + SLACK) < max(2 * self._weights[-1], CROWD * weights.sum()):
-            return 1.0
-        return doubt.worst_beyond(self._excess[:-1] - self._excess[-1], tolerance, weights, budget)
+            return 1.0  # The median is safe, and an honest site with a far larger loss would fail this test.
+        return doubt.worst_beyond(total[:-1] - total[-1], TOLERANCE**2 * spread, weights, budget)
 
     def enter(self, shares: Array, shrink: Array, trust: Array) -> None:
         """Book the round in which the model moves to h + Σ share_j u_j. Each u_j counts at its bounded length."""
-        around, memory = self._around, self._memory
+        around, books = self._around, self._books
         if not around.step or self._healing():
             return
         own = float(around.step**2 - around.pull @ shares)  # ⟨h − x, Δx⟩
@@ -86,27 +82,40 @@ class WorkBooks:
         moved = abs(usual + ahead)  # ‖Δx‖²
         work = shrink * along
         if any(around.lags):
-            # A stale model trails by up to twice its lag in moves. A liar gains a slowdown, not a halt.
-            work = np.minimum(work + 2 * np.minimum(around.lags, MAX_AGE) * moved, np.maximum(work, 0.0))
+            # A stale model trails by its lag in moves. That explains no offset beyond the bound.
+            work = np.minimum(work + np.minimum(around.lags, MAX_AGE) * moved * (shrink == 1), np.maximum(work, 0.0))
         work, trust = np.concatenate((work, (0.0,))), np.concatenate((trust, (1.0,)))
         if min(scales := (*around.step_scales, self._step_scale)) < 1:
             work += usual * (1 - np.array(scales))  # A small site is asked for no more than its short steps can do.
-        masses = self._weights * trust
-        # A deficit is forgiven only as far as its owner has come back within the bound.
-        forgiven = (1 - DEFICIT_DECAY) * np.concatenate((shrink, (1.0,)))
-        excess = np.where(self._excess > 0, SURPLUS_DECAY, 1 - forgiven) * self._excess
-        excess += work - work @ masses / masses.sum()
-        self._accounts.update(zip(self._names, zip(excess.tolist(), trust.tolist(), strict=True), strict=True))
-        memory["own"] = memory.get("own", 0.0) + own
-        memory["progress"] = max(memory.get("progress", TINY), memory["own"])
-        typical = weighted_median(around.distances * shrink, masses[:-1])
-        memory["path"] = PATH_DECAY * memory.get("path", 0.0) + typical * math.sqrt(moved)
+        masses, lengths = self._weights * trust, around.distances * shrink
+        typical, mean = weighted_median(lengths, masses[:-1]) + TINY, float(work @ masses / masses.sum())
+        figures = work.tolist(), trust.tolist(), [*shrink.tolist(), 1.0], [*lengths.tolist(), typical]
+        for name, account, done, trusted, within, length in zip(self._names, self._accounts, *figures, strict=True):
+            books.work[name] = _credited(account, done - mean, trusted, within, length / typical)
+        for name in books.work.keys() - self._names:
+            # The model forgets an absent site's data, so how near it used to be says ever less.
+            books.work[name] = books.work[name]._replace(rounds=RECENT * books.work[name].rounds)
+        books.own += own
+        books.progress = max(books.progress, books.own)
+        books.recent_progress = RECENT * books.recent_progress + max(TINY, own)
+        books.path = RECENT * books.path + typical * math.sqrt(moved)
 
     def _healing(self) -> bool:
         """Whether more neighbours than can be liars have lately come back. After a partition, no work is in scale."""
-        around = self._around
-        present = float(around.weights @ ~around.virtual)
-        settled = self._memory["settled"] = min(
-            present, self._memory.get("settled", present) + HEALING * self._weights[-1]
-        )
-        return bool(present - settled > self._delta_max)
+        books, present = self._books, float(self._around.weights @ ~self._around.virtual)
+        books.settled = min(present, books.settled + (1 - RECENT) * float(self._weights[-1]))
+        return present - books.settled > self._delta_max
+
+
+def _about_median(values: Array, masses: Array) -> tuple[Array, float]:
+    """The values less their median, and a spread within which most of the weight always lies."""
+    centred = values - weighted_median(values, masses)
+    return centred, 2 * weighted_median(np.abs(centred), masses)
+
+
+def _credited(account: Account, work: float, trust: float, within: float, distance: float) -> Account:
+    """A deficit is forgiven only as far as its owner has come back `within` the bound."""
+    total, _, recent, usual, rounds = account
+    left = RECENT if total > 0 else 1 - (1 - LASTING) * within
+    usual += (distance - usual) / (rounds + 1)
+    return Account(left * total + work, trust, RECENT * recent + work, usual, rounds + 1)

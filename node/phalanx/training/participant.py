@@ -21,8 +21,13 @@ from phalanx.training.codec import is_coarse
 from phalanx.training.moment_exchange import MomentExchange
 from phalanx.training.quantisers import QUANTISERS
 
-SAY_DECAY = 0.95
-DISTRUSTED, TRUSTED = 0.25, 0.6
+SAY_DECAY = 0.9
+DISTRUSTED, TRUSTED = 0.05, 0.6
+"""An honest site with unusual data can be held to a tenth of its say for a while, so it takes less to be named."""
+AT_ODDS = (
+    "its updates have lately been far from the other sites' or have worked against them, so they count at {:.0%}; "
+    "other units, other labels or a stuck optimiser can do that, as can a lie"
+)
 REMOVED, CLIPPED = 0.05, 0.95
 TRIAL_ROUNDS = 50
 """With `raise_delta`, the training loss is compared between spans of this length."""
@@ -216,7 +221,7 @@ class Participant:
             say = self.say[name] = SAY_DECAY * self.say.get(name, 1.0) + (1 - SAY_DECAY) * (kept or 0.0)
             if say < DISTRUSTED and name not in self.distrusted:
                 self.distrusted.add(name)
-                self._record(Event(round, "distrusted", name, f"the rule has lately kept {say:.0%} of its say"))
+                self._record(Event(round, "distrusted", name, AT_ODDS.format(say)))
             elif say > TRUSTED and name in self.distrusted:
                 self.distrusted.remove(name)
                 self._record(Event(round, "trusted", name, f"the rule has lately kept {say:.0%} of its say"))
