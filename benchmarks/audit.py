@@ -54,7 +54,7 @@ def build(node: phalanx.NodeInfo, folder: str, noise: float) -> phalanx.Task:
 
 
 class Eavesdropper(phalanx.Rule):
-    """Keeps the first node's frames. It mixes only after the last step, so that only that node's own noise hides its rows."""
+    """Keeps the first node's frames. It mixes only at the end, so that node's own noise alone hides its rows."""
 
     path = Path()
     rounds = 0

@@ -42,12 +42,13 @@ def read(path: Path, intents: list[str]) -> tuple[Tensor, Tensor]:
     return torch.tensor(tokens["input_ids"]), torch.tensor([intents.index(row["category"]) for row in rows])
 
 
-def build(node: phalanx.NodeInfo, data: str, lr: float = 5e-3) -> phalanx.Task:
+def build(node: phalanx.NodeInfo, data: str, lr: float = 5e-3, partition: str = "dirichlet") -> phalanx.Task:
     """`data` holds train.csv, test.csv and categories.json. The test rows are every fourth, in a shuffled order."""
     folder = Path(data)
     intents = json.loads((folder / "categories.json").read_text())
     (tokens, labels), test = read(folder / "train.csv", intents), read(folder / "test.csv", intents)
-    own = partitions.split(labels.numpy(), node.count, TaskSection(partition="dirichlet", alpha=0.3), 0)[node.index]
+    section = TaskSection.model_validate({"partition": partition, "alpha": 0.3})
+    own = partitions.split(labels.numpy(), node.count, section, 0)[node.index]
     chosen = 4 * torch.randperm(len(test[0]) // 4, generator=torch.Generator().manual_seed(0))
     return phalanx.Task(
         model=Classifier(len(intents)),

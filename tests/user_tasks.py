@@ -101,6 +101,20 @@ def tokens(node):
     return phalanx.Task(Tied(), TensorDataset(own, own), TensorDataset(own, own))
 
 
+def topics(node, adam=False):
+    """Texts of eight tokens, half from their topic's own words. Each node holds three of twelve topics."""
+
+    def data(labels, seed):
+        generator, labels = torch.Generator().manual_seed(seed), torch.tensor(labels).repeat(60)
+        own, common = (torch.randint(top, (len(labels), 4), generator=generator) for top in (3, 60))
+        return TensorDataset(torch.cat([own + 3 * labels[:, None], common + 36], dim=1), labels)
+
+    model = nn.Sequential(nn.EmbeddingBag(96, 64).requires_grad_(False), nn.Linear(64, 12))
+    optimizer = (lambda parameters: torch.optim.AdamW(parameters, 0.01)) if adam else None
+    own = data(range(3 * node.index, 3 * node.index + 3), node.index)
+    return phalanx.Task(model, own, data(range(12), 1000), optimizer=optimizer)
+
+
 def twins(node):
     """Two sites with like data, and a third with its own."""
     return corners(phalanx.NodeInfo(node.name, [0, 3, 1][node.index], node.count))

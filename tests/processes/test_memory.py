@@ -14,7 +14,6 @@ rounds = {2 * ROUNDS}
 task = {{ name = "{TASKS}:blobs", options = {{ hidden = 400 }} }}
 training.evaluate_every = 500
 network = {{ nodes = 5, round_timeout = 0.3 }}
-fill_in.method = "drop"
 """
 
 

@@ -103,6 +103,16 @@ def test_a_run_that_is_split_for_good_says_so(tmp_path):
     assert json.loads((tmp_path / "half.origin.json").read_text())["members"] == "node-0 node-1"
 
 
+@pytest.mark.parametrize(("partition", "verdict"), [("sorted", "partial"), ("iid", "failed")])
+def test_one_of_two_sites_finishes_only_if_an_agent_can_stand_in(tmp_path, partition, verdict):
+    text = f'rounds = 300\nnetwork.nodes = 2\ntask.partition = "{partition}"\ntraining.lr = 0.3\n'
+    summary = cluster(tmp_path, text + fault("kill", 20, node="node-1"))
+    assert summary["verdict"] == verdict
+    if verdict == "partial":
+        assert summary["accuracy"]["mean"] > 0.8 and "filled in for" in summary["findings"][0]
+        assert "1 of 2" in phalanx("verify", tmp_path / "out" / "node-0", "--run", tmp_path / "run.toml").output
+
+
 def test_a_death_two_rounds_before_the_end_costs_only_those_rounds(tmp_path):
     text = f"network.nodes = 3\n{SORTED_DIGITS}"
     control = cluster(tmp_path / "control", f"rounds = 58\n{text}")

@@ -67,6 +67,34 @@ def test_it_works_for_a_users_own_classifier(options):
     assert simulated(KILL, **document, **method("drop"))["accuracy"]["mean"] < 0.8
 
 
+@pytest.mark.parametrize("adam", [False, True])
+def test_it_works_for_tokens_through_a_frozen_encoder(adam):
+    document = {"rounds": 200, "task": {"name": f"{TASKS}:topics", "options": {"adam": adam}}}
+    reference, drop, filled = (
+        simulated(text, **document, **method(name))["accuracy"]["mean"]
+        for text, name in (("", "drop"), (KILL, "drop"), (KILL, "prototype"))
+    )
+    assert reference - drop > 0.15 and filled - drop > 0.7 * (reference - drop)
+
+
+def test_it_works_for_a_member_that_joined_late():
+    text = DIGITS + fault("freeze", 0, node="node-2", rounds=60)
+    kill = fault("kill", 90, node="node-2")
+    reference, drop, filled = (
+        simulated(text + more, **method(name))["accuracy"]["mean"]
+        for more, name in (("", "drop"), (kill, "drop"), (kill, "prototype"))
+    )
+    assert reference - drop > 0.1 and filled - drop > 0.7 * (reference - drop)
+
+
+def test_one_of_two_sites_goes_on_beside_the_others_agent():
+    text = f"rounds = 300\nnetwork.nodes = 2\n{SORTED_DIGITS}" + fault("kill", 8, node="node-1")
+    filled = simulated(text)
+    assert filled["verdict"] == "partial" and "filled in for" in filled["findings"][0]
+    assert filled["accuracy"]["mean"] > 0.8  # Its own classes are half.
+    assert simulated(text, **method("drop"))["verdict"] == "failed"
+
+
 def test_it_works_for_regression():
     def loss(text, **sections):
         return simulated(text, task={"name": f"{TASKS}:hills"}, training={"lr": 0.05}, **sections)["nodes"]["node-0"][

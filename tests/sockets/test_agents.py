@@ -81,7 +81,7 @@ async def test_an_agent_takes_the_lost_peers_edges_and_retires_when_it_returns(s
         scene.start("c")
         await scene.saw(host, "agent-retired")
         await until(lambda: scene.speaker(other) == "c")
-    assert evaluate(scene.nodes[other].trainer.learner).accuracy > 0.6
+    assert evaluate(scene.nodes[other].trainer.learner).accuracy > 0.9  # Without class 2 it would be 0.667.
 
 
 async def test_an_algorithm_that_waits_for_nobody_still_remembers_a_slow_starters_first_round(sites):

@@ -100,7 +100,7 @@ async def suffer(sites, messages, *overrides):
         assert result.state == "finished" and node.logbook.timing.ran == result.round
         assert node.trainer.learner.model.isfinite().all()
         assert node.logbook.timing.longest < DEADLINE + 0.6
-        assert any("hidden" in each or "mean" in each for each in overrides) or result.score.accuracy > 0.85
+        assert any("hidden" in each for each in overrides) or result.score.accuracy > 0.85
         assert {event.peer for event in run.watchers[node.name].events} <= {"mallory"}
     assert mallory.written or not list(messages())
     return run.watchers["alice"]

@@ -251,13 +251,15 @@ class Node:
         return step
 
     def _take(self, step: Step) -> Offer:
+        self._hooks.begin(step)
         trainer, began = self.trainer, time.perf_counter()
         halves = self._hooks.outgoing(trainer, self.feeds, trainer.step(step))
         stepped = time.perf_counter()
         parcels = self.feeds.encode(halves, step, trainer.codec(step), trainer.moments())
         work = time.perf_counter() - stepped + self.logbook.timing.last["mix"]
         seconds = (stepped - began) / (step.local_steps or 1)
-        return Offer(parcels, trainer.factory.unfit(), trainer.liars, seconds, work, trainer.guard.diverged)
+        unfit, diverged = trainer.factory.unfit(), trainer.guard.diverged
+        return Offer(parcels, unfit, trainer.liars, seconds, work, diverged, trainer.agents.peers)
 
     def _note_budget_spent(self, round: int) -> None:
         if self.logbook.budget_spent_at is None:

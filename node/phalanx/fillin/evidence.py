@@ -32,8 +32,8 @@ class Evidence:
     learner: Learner
     """The agent's own, so that synthesis can run its module while the host trains."""
     traces: list[Trace]
-    survivors: list[Tensor]
-    """The gradients, at the first trace's model, of the host's neighbours that are still there."""
+    survivors: list[list[Tensor]]
+    """For each of the host's neighbours that is still there, its gradient in each of its windows."""
     rows: Batch
     """A sample of the host's data."""
     twins: bool
@@ -101,16 +101,19 @@ class Evidence:
         return torch.searchsorted(shares.cumsum(0).cpu() / float(shares.sum()), marks).clamp_max(len(shares) - 1)
 
     def residuals(self) -> Tensor:
-        """The host's rows minus the mean of their class: how data varies, whatever it shows."""
-        inputs = self.inputs
-        groups = torch.zeros(len(inputs)) if self.targets.is_floating_point() else self.targets.cpu()
-        residuals = inputs.clone()
-        for group in groups.unique():
-            residuals[groups == group] -= inputs[groups == group].mean(dim=0)
-        return torch.cat([residuals, -residuals])
+        return residuals(self.inputs, self.targets)
 
     def with_traces(self) -> "Evidence":
         traces = [trace for trace in self.traces if 0 < trace.gradient.norm() < torch.inf]
         if not traces:
             raise Unfit("nothing is remembered of its messages")
         return replace(self, traces=traces)
+
+
+def residuals(inputs: Tensor, targets: Tensor) -> Tensor:
+    """Rows minus the mean of their class, and then the same negated: how data varies, whatever it shows."""
+    groups = torch.zeros(len(inputs)) if targets.is_floating_point() else targets.cpu()
+    centred = inputs.clone()
+    for group in groups.unique():
+        centred[groups == group] -= inputs[groups == group].mean(dim=0)
+    return torch.cat([centred, -centred])

@@ -11,6 +11,7 @@ LEAST_SHARE = 0.2
 NOVELTY, LEAST_NEWS = 2.5, 0.2
 """This share of the peer's data must lie beyond NOVELTY times what the survivors together hold of each class.
 Where they hold more, their real rows teach a class better than synthetic ones do."""
+NOTHING_NEW = "it held no class that the survivors lack"
 LEAST_KNOWN = 0.05
 """A survivor's smaller shares cannot be told from error, which would add up over many survivors."""
 
@@ -49,8 +50,9 @@ def label_shares(evidence: Evidence, classes: int) -> Tensor:
         else sum((each.rounds * each.gradient for each in evidence.traces[1:]), trace.gradient)
     )
     own = torch.bincount(evidence.targets.cpu().long(), minlength=classes) / len(evidence.targets)
-    held = torch.stack([own, *map(estimate if trace.exact and not trace.own_length else read, evidence.survivors)])
+    firsts = (gradients[0] for gradients in evidence.survivors)
+    held = torch.stack([own, *map(estimate if trace.exact and not trace.own_length else read, firsts)])
     known = (held * (held >= LEAST_KNOWN)).sum(dim=0)
     if (shares - NOVELTY * known).relu().sum() < LEAST_NEWS:
-        raise Unfit("it held no class that the survivors lack")
+        raise Unfit(NOTHING_NEW)
     return shares.to(inputs.device)

@@ -65,6 +65,8 @@ class Barrier:
         """The members that the open round was waiting for at the last `poll`."""
         self.opened = 0.0
         self.alone_since: float | None = None
+        self.beside_agent = False
+        """Whether it goes on with no live neighbour, because it is one of two sites and hosts the other's agent."""
         self.was_away = False
         """Whether this node may have missed rounds since it was last in step with every live neighbour."""
         self._network, self._sizes, self._synchronous, self._record = network, sizes, synchronous, record
@@ -198,7 +200,7 @@ class Barrier:
             inbox = source.inbox
             if (inbox.frames and self._current(source)) or (inbox.newest >= self.round and self._present(source)):
                 return True
-        return not self.sources
+        return self.beside_agent or not self.sources
 
     # What to mix
 

@@ -177,6 +177,7 @@ class Core:
             self._links.feeds, self._unfit = feeds, offer.unfit
             self._review()
         self._offer = offer._replace(parcels=[]) if self.course.cadence else self._offer
+        self.barrier.beside_agent &= bool(offer.agents)
         if offer.diverged != self._diverged:
             self._diverged = offer.diverged
             self._links.broadcast(self._status())
@@ -343,7 +344,12 @@ class Core:
         if all(member.state in (State.FINISHED, State.LEFT, State.STALLED) for member in self._neighbours()):
             self._end(Ending("stranded", "every neighbour has finished, left or stalled"))
         elif (waited := alone if self._mixed else self.clock) >= self._patience:
-            self._end(Ending("stranded", f"no neighbour for {waited:.0f} s"))
+            if self._mixed and (partner := self.speakers.lost_partner()):
+                self._observe(partner, Sign.OVERDUE, f"gone for {waited:.0f} s")
+                self._review()
+                self.barrier.beside_agent = bool(self.speakers.duties)
+            else:
+                self._end(Ending("stranded", f"no neighbour for {waited:.0f} s"))
 
     def _end(self, ending: Ending) -> None:
         if not self._ended:

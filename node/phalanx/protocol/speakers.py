@@ -16,6 +16,7 @@ class Speakers:
         self.duties: frozenset[str] = frozenset()
         """The lost peers whose agents this node should host."""
         self._barrier, self._graph = barrier, graph
+        self._stood_in = False
 
     def review(self, hosted: Collection[str], unfit: Container[str], now: float) -> list[str]:
         """Listen to the right member for each neighbour of this node and of the agents that it is running.
@@ -34,8 +35,19 @@ class Speakers:
                 duties.add(speaker := name)
             if barrier.listen(name, speaker):
                 changed.append(name)
+        self._stood_in &= bool(duties) or not self.duties
         self.duties = frozenset(duties)
         return changed
+
+    def lost_partner(self) -> str | None:
+        """The other of two sites, the first time that this node runs out of patience with its absence.
+
+        Among more sites, one that hears nobody is likelier to be cut off itself, and an agent would only hide that.
+        """
+        if self._stood_in or len(self._graph.neighbours) != 2:
+            return None
+        self._stood_in = True
+        return self._barrier.neighbours[0]
 
     def audience(self, sender: str) -> set[str]:
         """The members at which the neighbours of `sender` live.

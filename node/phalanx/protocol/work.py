@@ -51,6 +51,8 @@ class Offer(NamedTuple):
     """For encoding this round's frames and for mixing the last round's."""
     diverged: bool = False
     """Whether the site's own steps keep blowing up."""
+    agents: frozenset[str] = frozenset()
+    """The peers whose agents run here, or are being made."""
 
 
 class Holding(NamedTuple):

@@ -12,7 +12,7 @@ from phalanx.errors import PhalanxError, Violation
 from phalanx.protocol.statements import Digest, Seal, Signed, canonical
 from phalanx.run.config import MAX_NODES, Run, name_order
 from phalanx.run.fields import Name, Section
-from phalanx.store import files
+from phalanx.store import files, verdict
 from phalanx.store.signing import Keyring
 
 RECEIPT = "receipt.json"
@@ -89,7 +89,7 @@ def check(model: Path, run: Run, keys: Keyring | None) -> Receipt:
     if not signed or not keys.verify(stored.collected_by, whole):
         raise PhalanxError(f"{path} is not as {stored.collected_by} wrote it: a signature was taken out or altered")
     receipt = of(signed)
-    if len(receipt.seals) < min(2, len(run.members)):
+    if not verdict.are_enough(run.members, receipt.seals):
         raise PhalanxError(f"{path} is signed by one site only")
     if 2 * sum(seal.run_file == run.digest for seal in receipt.seals.values()) < len(receipt.seals):
         raise PhalanxError(f"{path} is another run's: its signers ran a run file with other settings than this one")

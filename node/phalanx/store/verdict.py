@@ -10,7 +10,7 @@ Verdict = Literal["complete", "partial", "failed"]
 PHRASES: dict[GapKind, str] = {
     "missing": "was missing",
     "filled-in": "was filled in for by a virtual agent",
-    "left-out": "was left out as untrustworthy",
+    "left-out": "was left out for updates at odds with the rest",
     "withdrew": "had withdrawn",
     "diverged": "diverged, and its data did not count",
     "rested": "only mixed, and its data did not count",
@@ -27,9 +27,15 @@ class Judgement(NamedTuple):
     """Sentences on all that keeps the run from being complete."""
 
 
+def are_enough(members: Sequence[str], seals: Mapping[str, Seal]) -> bool:
+    """A model needs two signers, unless there is one member, or one of two has finished beside the other's agent."""
+    beside_agent = len(members) == 2 and any(_lasting(seal, "filled-in") for seal in seals.values())
+    return len(seals) >= (1 if beside_agent else min(2, len(members)))
+
+
 def judge(members: Sequence[str], seals: Mapping[str, Seal], viewer: str | None = None) -> Judgement:
     """From the seals of one model. A `viewer` does not take the word of those that it has left out."""
-    if len(seals) < min(2, len(members)):
+    if not are_enough(members, seals):
         return Judgement("failed", ["No other site holds this site's model: it ended alone, or apart from the others."])
     gaps = {gap.site: gap for seal in seals.values() for gap in _lasting(seal) if gap.kind == "diverged"}
     if all(any(gap.site == site for gap in _lasting(seal, "diverged")) for site, seal in seals.items()):

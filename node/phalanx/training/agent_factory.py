@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from phalanx.aggregation.rule import Neighbour, Rule, Verdicts
-from phalanx.fillin import poster, prototype, will
+from phalanx.fillin import head, poster, prototype, will
 from phalanx.fillin.evidence import Evidence, Trace, Unfit
 from phalanx.fillin.memory import Memory, Window
 from phalanx.learning import algorithms, batches, copies
@@ -75,8 +75,7 @@ class AgentFactory:
         return sorted(self._excluded.union(filter(None, self._node.unsound)))
 
     def remember(self, round: int, halves: Mapping[str, Tensor]) -> None:
-        self.memory.record(round, halves, self._node.unsent)
-        self._changed |= not self.memory.recording
+        self._changed |= self.memory.record(round, halves, self._node.unsent)
 
     def will(self) -> bytes | None:
         """What this node deposits with its neighbours, if anything."""
@@ -113,8 +112,8 @@ class AgentFactory:
         ]
         learner = (Still if self.method == "last" else algorithms.in_place)(task, run.training, seed)
         generator = torch.Generator().manual_seed(hash(seed))
-        first = next(iter(self.memory.about(peer)), None)
-        survivors = [each for name, each in first.gradients.items() if name in self._node.present] if first else []
+        known = (name for name in sorted(self._node.present - {peer}) if self.memory.about(name))
+        survivors = [[window.gradients[name] for window in self.memory.about(name)] for name in known]
         rows, twins = host.sample(SAMPLE_ROWS), not self._graph.outside(self._node.name, peer)
         evidence = Evidence(learner, traces, survivors, rows, twins, self._wills.get(peer), generator)
         return lambda: self._synthesise(evidence)
@@ -125,6 +124,8 @@ class AgentFactory:
             learner.x.copy_(learner.h.copy_(poster.last_model(evidence)))
             return learner
         try:
+            if self.method == "prototype" and (agent := head.make_agent(evidence)):
+                return agent
             inputs, targets = METHODS[self.method](evidence)
         except (RuntimeError, ValueError, IndexError) as error:
             # A user's model need not be twice differentiable, nor accept made-up inputs.
@@ -159,11 +160,12 @@ class AgentFactory:
     def restore(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         device, memory = self._node.learner.model.device, self.memory
         self._wills = {name[5:]: data.numpy().tobytes() for name, data in tensors.items() if name.startswith("will/")}
+        windows = []
         for index, (first_round, rounds, own_length, counts) in enumerate(values["windows"]):
             gradients = {peer: tensors[f"gradient/{index}/{peer}"].to(device) for peer in counts}
             model = tensors[f"model/{index}"].to(device)
-            memory.windows.append(Window(first_round, model, rounds, gradients, counts, own_length))
-            memory.seen = memory.length
+            windows.append(Window(first_round, model, rounds, gradients, counts, own_length))
+        memory.restore(windows)
         self._excluded.update(values["barred"])
         known = {peer for window in memory.windows for peer in window.counts} | self._wills.keys()
         for peer in known - (set(self._node.neighbours) - self._refusers - self._excluded):

@@ -26,6 +26,11 @@ class Agents:
         self._pending: dict[str, Future[Learner]] = {}
         self._duties: frozenset[str] = frozenset()
 
+    @property
+    def peers(self) -> frozenset[str]:
+        """Those whose agents run or are being made."""
+        return frozenset((*self.running, *self._pending))
+
     def step(self, step: Step) -> dict[str, Tensor]:
         """Follow the step's duties, and return the half-steps of the agents that run. Never waits for synthesis."""
         if not (step.duties or self._duties):
