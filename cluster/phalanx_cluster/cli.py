@@ -1,6 +1,7 @@
 """The `phalanx` command: a site's commands, plus those that run many nodes."""
 
 import errno
+import io
 import os
 import sys
 import time
@@ -103,6 +104,8 @@ def main() -> None:
     # gRPC would print a line for every failed handshake, and stall DataLoader workers with its fork handlers.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's text need not fit the terminal's encoding.
     try:
         app(prog_name="phalanx")
     except PhalanxError as error:

@@ -50,3 +50,5 @@ def test_three_sites_of_which_two_only_dial(tmp_path, monkeypatch):
     done = phalanx("predict", "cork/runs/run/cork", "few.csv", env=ascii_only, encoding="utf-8")
     assert done.stdout.splitlines()[1].startswith("Zoë,80,95,300,pipe,yes,") and done.stdout.endswith("300,,,,\n")
     assert "row 3 is a total" in done.stderr
+    patients(50, 4).rename({"age": "âge"}).write_csv("accents.csv")
+    assert "\\xe2ge" in phalanx("init", "accents", "--csv", "accents.csv", "--label", "ill", env=ascii_only).stdout

@@ -41,5 +41,6 @@ class Books:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
-        accounts = {name: Account(*each) for name, each in values.get("work", {}).items()}
-        return cls(**values | {"work": accounts, "pull": dict(values.get("pull", {}))})
+        books = cls(**values)
+        books.work, books.pull = {name: Account(*each) for name, each in books.work.items()}, dict(books.pull)
+        return books

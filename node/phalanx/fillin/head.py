@@ -35,7 +35,7 @@ def make_agent(evidence: Evidence) -> Learner | None:
         return None
     evidence, learner, (layer, features) = evidence.with_traces(), evidence.learner, found
     labels, mean = evidence.targets, features.mean(dim=0)
-    places = {each: index for index, each in enumerate(learner.flat.parameters)}
+    places: dict[Tensor, int] = {each: index for index, each in enumerate(learner.flat.parameters)}
 
     def weights(vector: Tensor) -> Tensor:
         return learner.flat.split(vector)[places[layer.weight]]
