@@ -23,8 +23,6 @@ CHANCE = 0.1
 """The least spread, as a share of the path: what chance gives for the distance lately covered."""
 LATE = 0.3
 """The spread for a recent surplus, as a share of the node's recent progress. A late liar has little to hide in."""
-EXCUSED = 0.25
-"""The share of the largest surplus by which the spread for deficits grows."""
 LASTING = 0.999
 """What is left of a deficit after one round. A surplus fades sooner: an honest site sheds a large loss only once."""
 CROWD = 1 / 3
@@ -56,11 +54,9 @@ class Work:
         total, spread = _about_median(total, masses)
         recent, recent_spread = _about_median(recent, masses)
         spread, far = max(ever, spread), np.maximum(1.0, distances)
-        # Whoever has a surplus may have caused another's deficit, by undoing its steps.
-        deficit = -total / (spread + EXCUSED * total.max())
         # A site that has always been far has a larger loss to shed, and takes longer over it.
         surplus, late = total / (spread * far), recent / (max(lately, recent_spread) * far**2)
-        suspicion = np.maximum(deficit, np.maximum(surplus, late))
+        suspicion = np.maximum(-total / spread, np.maximum(surplus, late))
         return np.minimum(beside_own, doubt.beyond(suspicion[:-1], TOLERANCE)) + TINY
 
     def _trust_beside_own(self, total: Array, spread: float, budget: float) -> Array | float:
