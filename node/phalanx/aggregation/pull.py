@@ -8,13 +8,15 @@ where nothing moves no work is done. The discount upsets that balance. It accuse
 import numpy as np
 
 from phalanx.aggregation import doubt
-from phalanx.aggregation.books import RECENT, Books
+from phalanx.aggregation.books import Books
 from phalanx.aggregation.rule import TINY, Geometry
 from phalanx.aggregation.vectors import Array
 from phalanx.run.topology import SLACK
 
 LEAST_BUDGET = 0.2
 """Liars with no more than this share of the weight gain little that way, and the discount would only add noise."""
+DECAY = 0.9
+"""With a longer memory, a liar has made an honest site look like the liar before the discount sets in."""
 LONGEST_OFFSET = 1.5
 """A pull is the cosine of offset and step, with the offset's length taken as at most this many steps."""
 TOLERANCE = 0.25
@@ -28,7 +30,7 @@ def discounts(books: Books, around: Geometry, budget: float) -> Array | float:
     step, means = around.step, books.pull
     for name, product, distance in zip(around.names, around.pull.tolist(), around.distances.tolist(), strict=True):
         pull = max(-1.0, min(1.0, product / (step * min(distance, LONGEST_OFFSET * step) + TINY)))
-        means[name] = RECENT * means.get(name, 1.0) + (1 - RECENT) * pull
+        means[name] = DECAY * means.get(name, 1.0) + (1 - DECAY) * pull
     pulls = [means[name] for name in around.names]
     if (strongest := max(pulls)) <= 0 or min(pulls) >= (1 - TOLERANCE) * strongest:
         return 1.0

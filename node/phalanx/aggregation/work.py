@@ -23,8 +23,8 @@ CHANCE = 0.1
 """The least spread, as a share of the path: what chance gives for the distance lately covered."""
 LATE = 0.3
 """The spread for a recent surplus, as a share of the node's recent progress. A late liar has little to hide in."""
-LASTING = 0.999
-"""What is left of a deficit after one round. A surplus fades sooner: an honest site sheds a large loss only once."""
+SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
+"""A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
 CROWD = 1 / 3
 """Where several liars may hold this share of the weight, they could be the median."""
 NODE, NEW = "", Account()
@@ -114,6 +114,6 @@ def _about_median(values: Array, masses: Array) -> tuple[Array, float]:
 def _credited(account: Account, work: float, trust: float, within: float, distance: float) -> Account:
     """A deficit is forgiven only as far as its owner has come back `within` the bound."""
     total, _, recent, usual, rounds = account
-    left = RECENT if total > 0 else 1 - (1 - LASTING) * within
+    left = SURPLUS_DECAY if total > 0 else 1 - (1 - DEFICIT_DECAY) * within
     usual += (distance - usual) / (rounds + 1)
     return Account(left * total + work, trust, RECENT * recent + work, usual, rounds + 1)
