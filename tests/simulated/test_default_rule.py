@@ -42,6 +42,7 @@ def test_with_no_liar_it_costs_little_and_distrusts_nobody(nodes, options):
     [
         {"kind": "anchor"},
         {"kind": "ascent", "strength": 0.7},
+        {"kind": "ascent", "strength": 2},
         {"kind": "ascent", "strength": 3},
         {"kind": "centred-ascent", "noise": 0.5},
         {"kind": "adaptive"},

@@ -25,6 +25,8 @@ LATE = 0.3
 """The spread for a recent surplus, as a share of the node's recent progress. A late liar has little to hide in."""
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
+FAR = 2.0
+"""In median distances. Were nearer sites allowed a larger surplus too, a liar among four could use it."""
 CROWD = 1 / 3
 """Where several liars may hold this share of the weight, they could be the median."""
 NODE, NEW = "", Account()
@@ -53,9 +55,10 @@ class Work:
         masses[:-1] *= beside_own  # Liars that outnumber the honest must not become the median.
         total, spread = _about_median(total, masses)
         recent, recent_spread = _about_median(recent, masses)
-        spread, far = max(ever, spread), np.maximum(1.0, distances)
+        spread, usual = max(ever, spread), np.array(distances)
         # A site that has always been far has a larger loss to shed, and takes longer over it.
-        surplus, late = total / (spread * far), recent / (max(lately, recent_spread) * far**2)
+        surplus = total / (spread * np.maximum(1.0, usual / FAR))
+        late = recent / (max(lately, recent_spread) * np.maximum(1.0, usual) ** 2)
         suspicion = np.maximum(-total / spread, np.maximum(surplus, late))
         return np.minimum(beside_own, doubt.beyond(suspicion[:-1], TOLERANCE)) + TINY
 
