@@ -22,7 +22,8 @@ TOLERANCE = 1.5
 CHANCE = 0.1
 """The least spread, as a share of the path: what chance gives for the distance lately covered."""
 LATE = 0.3
-"""The spread for a recent surplus, as a share of the node's recent progress. A late liar has little to hide in."""
+"""The spread for a recent surplus falls to this share of the node's recent progress, as training slows down.
+Early on, honest sites differ too much for so strict a test."""
 SURPLUS_DECAY, DEFICIT_DECAY = 0.99, 0.999
 """A surplus fades sooner: an honest site with a large loss to shed runs one up, but only once."""
 FAR = 2.0
@@ -47,7 +48,8 @@ class Work:
         """(k,): the least that each neighbour earns by its deficit, its surplus and its recent surplus."""
         books, (totals, trusts, recents, distances, _) = self._books, zip(*self._accounts, strict=True)
         ever = max(books.progress / self._step_scale, CHANCE * books.path)
-        lately = LATE * max(books.recent_progress / self._step_scale, CHANCE * books.path)
+        strictness = min(1.0, LATE + books.recent_progress / books.progress)
+        lately = strictness * max(books.recent_progress / self._step_scale, CHANCE * books.path)
         if max(totals) - min(totals) <= TOLERANCE * ever and max(recents) - min(recents) <= TOLERANCE * lately:
             return np.ones(len(self._around.names))
         total, recent, masses = np.array(totals), np.array(recents), self._weights * trusts
