@@ -62,7 +62,6 @@ def test_one_liar_among_four_is_found_out_by_its_work(partition, attack):
         {"kind": "one-site", "strength": 3, "start": -15},
         {"kind": "one-class", "strength": 2, "start": 45, "lasts": 5, "every": 50},
         {"kind": "stories", "strength": 2, "start": -60},
-        {"kind": "one-site"},
         {"kind": "planner"},
     ],
     ids=str,

@@ -124,7 +124,10 @@ def test_unseeded_models_are_refused_with_advice(sites):
 
 
 def test_a_loop_that_is_left_alone_is_told_of_its_undone_steps_and_is_not_recorded_as_finished(sites, caplog):
-    run, tasks = sites(NAMES[:2], "network.patience = 3\n"), [built(index) for index in range(2)]
+    run, tasks = (
+        sites(NAMES[:2], 'network.patience = 3\nfill_in.method = "drop"\n'),
+        [built(index) for index in range(2)],
+    )
 
     def loop(name, task):
         with suppress(KeyboardInterrupt), phalanx.join(run.path, name, task.model, out=run.out(name)) as peer:

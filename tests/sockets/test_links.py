@@ -170,7 +170,7 @@ async def test_a_certificate_that_the_others_do_not_list_is_refused_on_both_side
 
 
 async def test_a_lone_node_says_so_and_keeps_a_sound_model(sites):
-    run = sites(NAMES[:2], blobs(10**6) + "[network]\npatience = 3\n")
+    run = sites(NAMES[:2], blobs(10**6) + '[network]\npatience = 3\n[fill_in]\nmethod = "drop"\n')
     alice, bob = map(run.node, run.names)
     tasks = [run.start(alice), run.start(bob)]
     await until(lambda: bob.round > 60)

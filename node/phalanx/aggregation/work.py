@@ -19,6 +19,9 @@ from phalanx.run.topology import SLACK
 
 TOLERANCE = 1.5
 """How far from the median a neighbour's work may be, in spreads."""
+OUTSIDE, FEW = 2.0, 4
+"""Further spreads for the deficit of a neighbour whose model lags, because it mixes with other nodes than this one.
+With more than a few neighbours, models lag less and the allowance shrinks."""
 CHANCE = 0.1
 """The least spread, as a share of the path: what chance gives for the distance lately covered."""
 LATE = 0.3
@@ -61,8 +64,9 @@ class Work:
         # A site that has always been far has a larger loss to shed, and takes longer over it.
         surplus = total / (spread * np.maximum(1.0, usual / FAR))
         late = recent / (max(lately, recent_spread) * np.maximum(1.0, usual) ** 2)
-        suspicion = np.maximum(-total / spread, np.maximum(surplus, late))
-        return np.minimum(beside_own, doubt.beyond(suspicion[:-1], TOLERANCE)) + TINY
+        deficit = -total[:-1] / (spread * (1 + OUTSIDE * min(1, FEW / len(self._around.names)) * self._around.outside))
+        suspicion = np.maximum(deficit, np.maximum(surplus, late)[:-1])
+        return np.minimum(beside_own, doubt.beyond(suspicion, TOLERANCE)) + TINY
 
     def _trust_beside_own(self, total: Array, spread: float, budget: float) -> Array | float:
         weights = self._around.weights
