@@ -80,3 +80,9 @@ def test_a_deficit_fades_only_once_its_owner_is_near_again(distance, left):
     for _ in range(1000):
         rule.mix(own, [Neighbour(name, half, 0.2) for name, half in halves.items()], axes[4], torch.empty(5))
     assert rule.memory["work"]["stuck"][0] / -1e9 == pytest.approx(left, abs=0.01)
+
+
+def test_it_takes_over_the_memory_of_another_rule():
+    rule = RemoveThenClipPlus(0.2)
+    rule.memory = {"draws": 7, "step": 0.5}
+    assert rule.memory == RemoveThenClipPlus(0.2).memory | {"step": 0.5}

@@ -1,6 +1,6 @@
 """All that `rtc+` remembers from round to round."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 from phalanx.aggregation.rule import TINY
@@ -41,6 +41,7 @@ class Books:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
-        books = cls(**values)
+        """A checkpoint that was written under another rule or pre-step has other keys, which are passed over."""
+        books = cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
         books.work, books.pull = {name: Account(*each) for name, each in books.work.items()}, dict(books.pull)
         return books
